@@ -1,0 +1,1 @@
+"""The initializer protocol, the registry, and one file a family. Knows nothing of Flax."""

@@ -1,0 +1,128 @@
+"""Layers that return their input."""
+
+import dataclasses
+
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+from jaxinit._initializers.arguments import (
+    Default,
+    DType,
+    Number,
+    any_given,
+    as_dtype,
+    integer,
+    number,
+)
+from jaxinit._initializers.base import Initializer, value
+from jaxinit._initializers.constant import Constant
+from jaxinit._initializers.registry import register
+from jaxinit._initializers.request import Request
+from jaxinit._initializers.views import Structured
+from jaxinit._sampling.bits import Shape
+from jaxinit._sampling.program import Program
+
+_ONE_GROUP = Default(1)
+
+
+@value
+class Identity(Structured):
+    gain: Number
+
+    def matrix_program(self, request: Request) -> Program:
+        if len(request.shape) != 2:
+            raise ValueError(
+                f"{self} needs a shape (inputs, outputs), got {request.shape}. "
+                "For a convolution, use dirac()."
+            )
+        return routed(request, Constant(self.gain).program(request))
+
+
+@value
+class Dirac(Structured):
+    groups: int | None
+
+    def matrix_program(self, request: Request) -> Program:
+        request.need_rank(self, 3, "(*taps, inputs, outputs)")
+        groups = self.groups or (request.layer.groups if request.layer else 1)
+        if request.shape[-1] % groups:
+            raise ValueError(
+                f"{self} needs outputs that its groups divide, got {request.shape[-1]} outputs."
+            )
+        matrix = dataclasses.replace(request, shape=request.shape[-2:])
+        return at_centre(request, routed(matrix, Constant(1.0).program(matrix), groups))
+
+
+def routed(
+    request: Request,
+    weights: Program,
+    groups: int = 1,
+    *,
+    wrap: bool = False,
+    axes: tuple[int, int] = (-2, -1),
+) -> Program:
+    """Keep the weights from input i to output i of each group, or to every o ≡ i if `wrap`."""
+    in_axis, out_axis = (axis % len(request.shape) for axis in axes)
+    return Program.of(
+        _route, weights, random=False, groups=groups, wrap=wrap, in_axis=in_axis, out_axis=out_axis
+    )
+
+
+def _route(
+    _: None, weights: Program, *, groups: int, wrap: bool, in_axis: int, out_axis: int
+) -> Array:
+    values = weights(None)
+    source, target = (lax.broadcasted_iota(np.int32, values.shape, a) for a in (in_axis, out_axis))
+    if groups > 1:
+        target = lax.rem(target, np.int32(values.shape[out_axis] // groups))
+    if wrap and values.shape[out_axis] > values.shape[in_axis]:
+        target = lax.rem(target, np.int32(values.shape[in_axis]))
+    return lax.select(source == target, values, jnp.zeros_like(values))
+
+
+def at_centre(request: Request, matrix: Program) -> Program:
+    """Put a matrix at the tap that a `SAME` convolution lines up with its output."""
+    layer = request.layer
+    # An even kernel has two middle taps. A transposed convolution pads the other side more.
+    late = bool(layer and layer.transposed and not layer.mirrored)
+    centre = tuple((size - 1 + late) // 2 for size in request.shape[:-2])
+    return Program.of(_pad, matrix, random=matrix.random, shape=request.shape, centre=centre)
+
+
+def _pad(key: Array, matrix: Program, *, shape: Shape, centre: tuple[int, ...]) -> Array:
+    values = jnp.broadcast_to(matrix(key), shape)
+    for axis, tap in enumerate(centre):
+        here = lax.broadcasted_iota(np.int32, shape, axis) == tap
+        values = lax.select(here, values, jnp.zeros_like(values))
+    return values
+
+
+@register("identity")
+def identity(gain: Number = 1.0, *, dtype: DType = None) -> Initializer:
+    """Make a dense layer return its input times `gain`, as far as its outputs go.
+
+    Args:
+        gain: The value on the diagonal.
+        dtype: The dtype for calls that name none.
+
+    Example:
+        >>> jaxinit.identity(2)(jax.random.key(0), (2, 3)).tolist()
+        [[2.0, 0.0, 0.0], [0.0, 2.0, 0.0]]
+    """
+    return Identity(number("gain", gain), dtype=as_dtype(dtype))
+
+
+@register("dirac")
+def dirac(groups: int = _ONE_GROUP, *, dtype: DType = None) -> Initializer:
+    """Make a `SAME` convolution return its input, as far as each group's outputs go.
+
+    Args:
+        groups: The layer's `feature_group_count`. A rule knows it.
+        dtype: The dtype for calls that name none.
+
+    Example:
+        >>> jaxinit.dirac()(jax.random.key(0), (3, 1, 1)).ravel().tolist()
+        [0.0, 1.0, 0.0]
+    """
+    return Dirac(integer("groups", groups, 1) if any_given(groups) else None, dtype=as_dtype(dtype))

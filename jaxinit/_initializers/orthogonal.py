@@ -1,0 +1,131 @@
+"""Orthogonal initializers."""
+
+import math
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from jaxinit._initializers.affine import affine
+from jaxinit._initializers.arguments import (
+    OUT_AXIS,
+    DType,
+    Number,
+    any_given,
+    as_dtype,
+    axis_in,
+    integer,
+    number,
+)
+from jaxinit._initializers.base import Initializer, value
+from jaxinit._initializers.identity import at_centre
+from jaxinit._initializers.registry import register
+from jaxinit._initializers.request import Request
+from jaxinit._initializers.views import Structured, rearranged
+from jaxinit._sampling.haar import haar
+from jaxinit._sampling.program import Program
+from jaxinit._sampling.rounding import wide
+
+
+@value
+class Orthogonal(Structured):
+    scale: Number
+    column_axis: int
+
+    def matrix_program(self, request: Request) -> Program:
+        request.need_rank(self, 2, "of at least 2 axes")
+        shape = request.shape
+        axis = axis_in("column_axis", self.column_axis, shape)
+        matrix = math.prod(shape) // shape[axis], shape[axis]
+        order = (*(other for other in range(len(shape)) if other != axis), axis)
+        standard = rearranged(
+            Program.of(haar, shape=matrix, dtype=wide(request.dtype)), shape, order
+        )
+        return self._scaled(request, standard, max(matrix))
+
+    def _scaled(self, request: Request, standard: Program, length: int) -> Program:
+        # A 1×1 matrix's entry may round up past the scale, so the bounds leave it room.
+        limit = abs(self.scale) * (1 + float(jnp.finfo(request.dtype).eps))
+        return affine(
+            self, request, standard, scale=self.scale, low=-limit, high=limit,
+            spread=self.scale / math.sqrt(length),
+        )  # fmt: skip
+
+
+@value
+class DeltaOrthogonal(Orthogonal):
+    def matrix_program(self, request: Request) -> Program:
+        request.need_rank(self, 3, "(*taps, inputs, outputs)")
+        inputs, outputs = request.shape[-2:]
+        axis_in("column_axis", self.column_axis, (inputs, outputs))
+        groups = request.layer.groups if request.layer else 1
+        if inputs > outputs // groups:
+            raise ValueError(
+                f"{self} cannot keep norms with more inputs than outputs, got shape "
+                f"{request.shape}. Use orthogonal() for a layer that narrows."
+            )
+        shape = inputs, outputs // groups
+        matrix = Program.of(_in_groups, shape=shape, groups=groups, dtype=wide(request.dtype))
+        return self._scaled(request, at_centre(request, matrix), shape[1])
+
+
+def _in_groups(key: Array, *, shape: tuple[int, int], groups: int, dtype: np.dtype) -> Array:
+    if groups == 1:
+        return haar(key, shape, dtype)
+    each = jax.vmap(lambda k: haar(k, shape, dtype), out_axes=1)(jax.random.split(key, groups))
+    return each.reshape(shape[0], -1)
+
+
+@register("orthogonal")
+def orthogonal(
+    scale: Number = 1.0, column_axis: int = OUT_AXIS, dtype: DType = None
+) -> Initializer:
+    """Draw a uniformly distributed (Haar) matrix with orthonormal columns, or rows if it is wide.
+
+    It has the distribution of JAX's `orthogonal`, but not its values.
+
+    Args:
+        scale: The length of each column or row.
+        column_axis: The axis of the columns. All the others make up the rows.
+        dtype: The dtype for calls that name none. It may be complex.
+
+    Example:
+        >>> q = jaxinit.orthogonal()(jax.random.key(0), (5, 3))
+        >>> bool(jnp.allclose((q[:, :, None] * q[:, None]).sum(0), jnp.eye(3), atol=1e-5))
+        True
+
+    Reference: Saxe et al., 2014, "Exact solutions to the nonlinear dynamics of learning in deep
+    linear neural networks".
+    """
+    return _make(Orthogonal, scale, column_axis, dtype)
+
+
+@register("delta_orthogonal")
+def delta_orthogonal(
+    scale: Number = 1.0, column_axis: int = OUT_AXIS, dtype: DType = None
+) -> Initializer:
+    """Draw a convolution kernel that keeps norms: orthogonal at its centre tap, and 0 elsewhere.
+
+    Args:
+        scale: The factor by which it multiplies norms.
+        column_axis: As in JAX, where it does not change the distribution either.
+        dtype: The dtype for calls that name none. It may be complex.
+
+    Example:
+        >>> w = jaxinit.delta_orthogonal()(jax.random.key(0), (3, 4, 4))
+        >>> [round(float(x)) for x in (w**2).sum((1, 2))]
+        [0, 4, 0]
+
+    Reference: Xiao et al., 2018, "Dynamical Isometry and a Mean Field Theory of CNNs".
+    """
+    return _make(DeltaOrthogonal, scale, column_axis, dtype)
+
+
+def _make(kind: type[Orthogonal], scale: Number, column_axis: int, dtype: DType) -> Initializer:
+    return kind(
+        number("scale", scale),
+        integer("column_axis", column_axis),
+        own_axes=any_given(column_axis),
+        dtype=as_dtype(dtype),
+    )

@@ -1,0 +1,1 @@
+"""What a parameter is, the rules that choose its initializer, and whole-model initialization."""

@@ -1,0 +1,161 @@
+"""Random bits as elementwise operations, which XLA fuses with whatever reads them.
+
+JAX runs Threefry on the CPU as a loop over whole arrays. Written out, the same bits take one pass
+and no temporary memory.
+"""
+
+import math
+from functools import cache
+from typing import Any
+
+import jax
+import numpy as np
+from jax import Array, lax
+
+Shape = tuple[int, ...]
+Word = Any  # a uint32 array or scalar
+
+_u32 = np.uint32
+_THREEFRY_ROTATIONS = ((13, 15, 26, 6), (17, 29, 16, 24))
+_THREEFRY_PARITY = _u32(0x1BD11BDA)
+_PHILOX_MULTIPLIERS = (_u32(0xD2511F53), _u32(0xCD9E8D57))
+_PHILOX_KEY_STEPS = (_u32(0x9E3779B9), _u32(0xBB67AE85))
+# JAX's split and fold_in leave this counter word at 0, so our blocks are never a child's key.
+_PHILOX_DOMAIN = _u32(1 << 31)
+
+
+def threefry(key: tuple[Word, Word], counter: tuple[Word, Word]) -> tuple[Array, Array]:
+    """Threefry-2x32 with 20 rounds (Salmon et al., 2011)."""
+    # Here and below, lax traces several times faster than the operators do.
+    schedule = (*key, lax.bitwise_xor(lax.bitwise_xor(*key), _THREEFRY_PARITY))
+    x, y = lax.add(counter[0], key[0]), lax.add(counter[1], key[1])
+    for step in range(1, 6):
+        for distance in _THREEFRY_ROTATIONS[(step - 1) % 2]:
+            x = lax.add(x, y)
+            left = lax.shift_left(y, _u32(distance))
+            right = lax.shift_right_logical(y, _u32(32 - distance))
+            y = lax.bitwise_xor(lax.bitwise_or(left, right), x)
+        x = lax.add(x, schedule[step % 3])
+        y = lax.add(y, lax.add(schedule[(step + 1) % 3], _u32(step)))
+    return x, y
+
+
+def high_product(a: Word, b: Word) -> Array:
+    """The high word of a 64-bit product."""
+    if jax.__version_info__ >= (0, 12) or jax.device_count() == 1:
+        return lax.mulhi(a, b)
+    # Before 0.12, XLA cannot partition mulhi over devices.
+    (a1, a0), (b1, b0) = ((word >> 16, word & 0xFFFF) for word in (a, b))
+    middle = a1 * b0 + ((a0 * b0) >> 16)
+    return a1 * b1 + (middle >> 16) + (((middle & 0xFFFF) + a0 * b1) >> 16)
+
+
+def philox(key: tuple[Word, Word], counter: tuple[Word, ...]) -> tuple[Array, ...]:
+    """Philox-4x32 with 10 rounds (Salmon et al., 2011)."""
+    first, second = _PHILOX_MULTIPLIERS
+    a, b, c, d = counter
+    for _ in range(10):
+        a, b, c, d = (
+            lax.bitwise_xor(high_product(second, c), lax.bitwise_xor(b, key[0])),
+            lax.mul(second, c),
+            lax.bitwise_xor(high_product(first, a), lax.bitwise_xor(d, key[1])),
+            lax.mul(first, a),
+        )
+        key = lax.add(key[0], _PHILOX_KEY_STEPS[0]), lax.add(key[1], _PHILOX_KEY_STEPS[1])
+    return a, b, c, d
+
+
+def flat_index(coordinates: list[Word], shape: Shape) -> tuple[Word, Word]:
+    """Return the row-major index of the coordinates, as its high and low 32-bit words."""
+    high: Word = _u32(0)
+    low: Word = _u32(0)
+    for axis, coordinate in enumerate(coordinates):
+        stride_high, stride_low = map(_u32, divmod(math.prod(shape[axis + 1 :]), 2**32))
+        term = lax.mul(coordinate, stride_low)
+        low = lax.add(low, term)
+        if math.prod(shape) > 2**32:
+            carry = lax.lt(low, term).astype(_u32)
+            high = high + carry + high_product(coordinate, stride_low) + coordinate * stride_high
+    return high, low
+
+
+def _counters(shape: Shape) -> tuple[Word, Word]:
+    if max(shape, default=0) > 2**32:
+        raise ValueError(f"An axis can hold 2**32 elements, got shape {shape}. Split the axis.")
+    # One iota an axis: a flat iota and a reshape would not be local to a shard.
+    return flat_index([lax.broadcasted_iota(_u32, shape, i) for i in range(len(shape))], shape)
+
+
+def _key_words(data: Array) -> tuple[Array, Array]:
+    # The barrier keeps key derivation out of the kernel, so that equal kernels compile once.
+    first, second = lax.unstack(lax.optimization_barrier(data))
+    return first, second
+
+
+def _join(high: Array, low: Array) -> Array:
+    return lax.bitwise_or(lax.shift_left(high.astype(np.uint64), np.uint64(32)), low.astype("u8"))
+
+
+def _threefry_bits(data: Array, width: int, shape: Shape) -> Array:
+    words = threefry(_key_words(data), _counters(shape))
+    return _join(*words) if width == 64 else lax.bitwise_xor(*words).astype(f"uint{width}")
+
+
+def _philox_bits(data: Array, width: int, shape: Shape) -> Array:
+    # Neighbours compute one block and each selects its own lane. A GPU kernel, unrolled by four,
+    # shares that work, where stacking the lanes would need temporaries.
+    high, low = _counters(shape)
+    shift = 1 if width == 64 else 2
+    block = (low >> shift) | (high << (32 - shift)), (high >> shift) | _PHILOX_DOMAIN
+    zero = lax.full_like(low, 0)
+    a, b, c, d = philox(_key_words(data), (block[0], block[1] + zero, zero, zero))
+    odd = (low & 1) == 1
+    if width == 64:
+        return _join(lax.select(odd, c, a), lax.select(odd, d, b))
+    return lax.select((low & 2) == 2, lax.select(odd, d, c), lax.select(odd, b, a))
+
+
+def is_default_threefry(key: Any) -> bool:
+    """Whether this key, or type of key, gives the bits that the fused Threefry gives."""
+    partitionable = jax.threefry_partitionable.value
+    return partitionable and key.dtype == jax.random.key_dtype("threefry2x32")
+
+
+def _generator(key: Array) -> Any:
+    if is_default_threefry(key):
+        return _threefry_bits
+    return _philox_bits if key.dtype == jax.random.key_dtype("philox4x32") else None
+
+
+def random_bits(key: Array, width: int, shape: Shape) -> Array:
+    """Return JAX's bits for this key, except that Philox keys give jaxinit's own stream."""
+    generator = _generator(key)
+    if generator is None:
+        return jax.random.bits(key, shape, f"uint{width}")
+    return generator(jax.random.key_data(key), width, shape)
+
+
+@cache
+def _implementation(generator: Any) -> Any:
+    from jax.extend.random import define_prng_impl
+
+    def only_draws(*_: Any) -> Any:
+        raise NotImplementedError("A fused key only draws. Split the key before fusing it.")
+
+    return define_prng_impl(
+        key_shape=(2,),
+        seed=only_draws,
+        split=only_draws,
+        fold_in=only_draws,
+        random_bits=generator,
+        name=f"jaxinit{generator.__name__}",
+        tag=f"jaxinit{generator.__name__}",
+    )
+
+
+def fused(key: Array) -> Array:
+    """Return a key on which `jax.random`'s samplers draw the bits of `random_bits`."""
+    generator = _generator(key)
+    if generator is None:
+        return key
+    return jax.random.wrap_key_data(jax.random.key_data(key), impl=_implementation(generator))

@@ -1,0 +1,46 @@
+"""What a floating-point dtype can hold, for bounds that are NumPy values or tracers."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+
+def is_traced(*values: Any) -> bool:
+    """Whether any of the values is a tracer."""
+    return any(isinstance(value, jax.core.Tracer) for value in values)
+
+
+def namespace(*values: Any) -> Any:
+    """Return `jax.numpy` if there is a JAX value, or else NumPy, which keeps float64."""
+    return jnp if any(isinstance(value, jax.Array) for value in values) else np
+
+
+def wide(dtype: np.dtype) -> np.dtype:
+    """The dtype to draw in, before rounding once to `dtype`."""
+    return dtype if dtype.itemsize >= 4 else np.dtype(np.float32)
+
+
+def smallest(dtype: np.dtype) -> float:
+    """The smallest positive value that survives: XLA flushes the subnormals of the wide dtype."""
+    return max(float(jnp.finfo(dtype).smallest_subnormal), float(jnp.finfo(wide(dtype)).tiny))
+
+
+def spacing(x: Any, dtype: np.dtype) -> Any:
+    """The gap between the neighbouring values of `dtype` at x."""
+    xp = namespace(x)
+    _, exponent = xp.frexp(xp.maximum(abs(x), smallest(dtype)))
+    gap = xp.ldexp(xp.ones_like(x), exponent - 1 - jnp.finfo(dtype).nmant)
+    return xp.maximum(gap, smallest(dtype))
+
+
+def round_down(x: Any, dtype: np.dtype, *, strictly: bool = False) -> Any:
+    """The largest value of `dtype` at or, if `strictly`, below x. Its derivative is x's."""
+    # By arithmetic, because XLA may drop a round trip through a narrow dtype.
+    xp = namespace(x)
+    value = lax.stop_gradient(x) if is_traced(x) else x
+    limit = xp.nextafter(value, -np.inf) if strictly else value
+    gap = spacing(limit, dtype)
+    return xp.floor(limit / gap) * gap + (x - value)
