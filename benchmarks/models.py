@@ -71,7 +71,8 @@ def row(api, name):
     last = runs[-1][0]
     return (
         name, api, f"{ours:.2f}", f"{plain:.2f}", f"{jitted:.2f}", times(min(plain, jitted), ours),
-        " / ".join(map(str, last["compiled"])), f"{last['size'] / 1e6:.0f} + {last['extra'] / 1e6:.0f}",
+        " / ".join(map(str, last["compiled"])),
+        f"{last['size'] / 1e6:.0f} + {last['extra'] / 1e6:.0f}",
     )  # fmt: skip
 
 

@@ -34,7 +34,7 @@ def block(width, rngs, **options):
 def vit(rngs):
     return nnx.Dict(
         patches=nnx.Conv(3, 768, (16, 16), 16, rngs=rngs),
-        cls=nnx.Param(jnp.zeros((1, 1, 768))),
+        token=nnx.Param(jnp.zeros((1, 1, 768))),
         pos_embed=nnx.Param(NORMAL(rngs.params(), (1, 197, 768))),
         blocks=nnx.List([block(768, rngs) for _ in range(12)]),
         norm=nnx.LayerNorm(768, rngs=rngs),

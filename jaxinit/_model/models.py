@@ -29,7 +29,9 @@ def trace_model(
     def make(key: Any, inputs: Any, kwargs: Any) -> Any:
         return model(key, *inputs, **kwargs)
 
-    traced = trace(make, key, inputs, kwargs, check_leaks=True)
+    from jaxinit._model.counters import concrete_counters
+
+    traced = trace(make, key, inputs, kwargs, context=concrete_counters)
     return traced, parameters_of(traced.flat) if read else []
 
 
@@ -51,15 +53,16 @@ def parameters_of(flat: Flat) -> list[Parameter]:
 
 def declared_shardings(flat: Flat) -> dict[int, Any]:
     """The shardings that a model's boxes or metadata ask for, by leaf index."""
-    if holds_nnx(flat.tree()):
+    tree = flat.slotted().tree()
+    if holds_nnx(tree):
         from jaxinit._model import nnx
 
-        return nnx.shardings(flat.outline())
+        return nnx.shardings(tree)
     if "flax.linen" not in sys.modules:
         return {}
     from jaxinit._model import linen
 
-    return linen.shardings(flat.outline())
+    return linen.shardings(tree)
 
 
 def refuse_inputs(who: str, inputs: Any, kwargs: Mapping[str, Any]) -> None:

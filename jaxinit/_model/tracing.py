@@ -2,6 +2,9 @@
 
 import contextlib
 import dataclasses
+import gc
+import sys
+import types
 from collections.abc import Callable
 from typing import Any
 
@@ -21,10 +24,16 @@ class Traced:
     arguments: tuple[Any, ...] = ()
 
 
-def trace(function: Callable[..., Any], key: Any, *rest: Any, check_leaks: bool = False) -> Traced:
+def trace(
+    function: Callable[..., Any],
+    key: Any,
+    *rest: Any,
+    context: Callable[[], Any] = contextlib.nullcontext,
+) -> Traced:
     """Trace `function(key, *rest)` over its keys and its `ShapeDtypeStruct`s.
 
-    Everything else stays as it is, so NumPy inputs and flags behave as in a direct call.
+    Everything else stays as it is, so NumPy inputs and flags behave as in a direct call. The first
+    attempt runs in `context`.
     """
     leaves, structure = jax.tree.flatten((key, *rest))
     abstract = [i for i, leaf in enumerate(leaves) if isinstance(leaf, jax.ShapeDtypeStruct)]
@@ -47,16 +56,16 @@ def trace(function: Callable[..., Any], key: Any, *rest: Any, check_leaks: bool 
             return list(pending.values())
 
         arguments = tuple(leaves[i] for i in positions)
-        # An array that the model keeps outside its leaves, as in a closure, would stay a tracer.
-        with jax.checking_leaks() if check_leaks else contextlib.nullcontext():
-            jaxpr = jax.make_jaxpr(outputs)(*arguments)
+        jaxpr = jax.make_jaxpr(outputs)(*arguments)
+        if _holds_tracer(outcome[0]):
+            raise TypeError("The model keeps an array outside its leaves, as in a closure.")
         return Traced(outcome[0], outcome[1], jaxpr, arguments)
 
     # The second way runs whatever does not depend on the key, as in `float(jnp.linspace(...)[i])`.
     errors = []
-    for context in (contextlib.nullcontext, jax.ensure_compile_time_eval):
+    for way in (context, jax.ensure_compile_time_eval):
         try:
-            return attempt(context)
+            return attempt(way)
         except Exception as error:
             errors.append(error)
     if abstract:
@@ -64,3 +73,19 @@ def trace(function: Callable[..., Any], key: Any, *rest: Any, check_leaks: bool 
         raise errors[0]
     # If the model itself is at fault, its own error comes from here.
     return Traced(Flat.of(function(key, *rest)))
+
+
+def _holds_tracer(result: Flat) -> bool:
+    """Whether a tracer of the finished trace can be reached from the result's static parts."""
+    # `jax.checking_leaks` takes time that is quadratic in the number of parameters.
+    seen = {id(getattr(module, "__dict__", None)) for module in list(sys.modules.values())}
+    shared = (type, types.ModuleType, types.CodeType, jax.ShapeDtypeStruct)
+    layer: list[Any] = [result]
+    while layer:
+        fresh = {id(item): item for item in layer if id(item) not in seen}
+        seen.update(fresh)
+        kinds = set(map(type, fresh.values()))
+        if any(issubclass(kind, jax.core.Tracer) for kind in kinds):
+            return True
+        layer = gc.get_referents(*(x for x in fresh.values() if not isinstance(x, shared)))
+    return False

@@ -59,12 +59,15 @@ class Flat:
 
     def outline(self) -> Any:
         """A new model with a `Slot` for each array."""
+        return self.slotted().build()
+
+    def slotted(self) -> "Flat":
         slots = {
             index: Slot(index, leaf.shape, leaf.dtype)
             for index, leaf in enumerate(self.leaves)
             if isinstance(leaf, jax.Array | np.ndarray | np.generic | jax.ShapeDtypeStruct)
         }
-        return self.updated(slots).build()
+        return self.updated(slots)
 
 
 @dataclasses.dataclass(frozen=True)

@@ -16,6 +16,7 @@ Shape = tuple[int, ...]
 Word = Any  # a uint32 array or scalar
 
 _u32 = np.uint32
+_ZERO = _u32(0)
 _THREEFRY_ROTATIONS = ((13, 15, 26, 6), (17, 29, 16, 24))
 _THREEFRY_PARITY = _u32(0x1BD11BDA)
 _PHILOX_MULTIPLIERS = (_u32(0xD2511F53), _u32(0xCD9E8D57))
@@ -65,10 +66,9 @@ def philox(key: tuple[Word, Word], counter: tuple[Word, ...]) -> tuple[Array, ..
     return a, b, c, d
 
 
-def flat_index(coordinates: list[Word], shape: Shape) -> tuple[Word, Word]:
+def flat_index(coordinates: list[Word], shape: Shape, zero: Word = _ZERO) -> tuple[Word, Word]:
     """Return the row-major index of the coordinates, as its high and low 32-bit words."""
-    high: Word = _u32(0)
-    low: Word = _u32(0)
+    high = low = zero
     for axis, coordinate in enumerate(coordinates):
         stride_high, stride_low = map(_u32, divmod(math.prod(shape[axis + 1 :]), 2**32))
         term = lax.mul(coordinate, stride_low)
@@ -79,11 +79,14 @@ def flat_index(coordinates: list[Word], shape: Shape) -> tuple[Word, Word]:
     return high, low
 
 
-def _counters(shape: Shape) -> tuple[Word, Word]:
+def _counters(shape: Shape, word: Array) -> tuple[Word, Word]:
     if max(shape, default=0) > 2**32:
         raise ValueError(f"An axis can hold 2**32 elements, got shape {shape}. Split the axis.")
     # One iota an axis: a flat iota and a reshape would not be local to a shard.
-    return flat_index([lax.broadcasted_iota(_u32, shape, i) for i in range(len(shape))], shape)
+    axes = range(len(shape))
+    lines = [lax.broadcasted_iota(_u32, [shape[j] if j == i else 1 for j in axes], i) for i in axes]
+    # A zero made from the key, or `jax.ensure_compile_time_eval` would store every counter.
+    return flat_index(lines, shape, lax.bitwise_and(word, _ZERO))
 
 
 def _key_words(data: Array) -> tuple[Array, Array]:
@@ -97,18 +100,19 @@ def _join(high: Array, low: Array) -> Array:
 
 
 def _threefry_bits(data: Array, width: int, shape: Shape) -> Array:
-    words = threefry(_key_words(data), _counters(shape))
+    key = _key_words(data)
+    words = threefry(key, _counters(shape, key[0]))
     return _join(*words) if width == 64 else lax.bitwise_xor(*words).astype(f"uint{width}")
 
 
 def _philox_bits(data: Array, width: int, shape: Shape) -> Array:
     # Neighbours compute one block and each selects its own lane. A GPU kernel, unrolled by four,
     # shares that work, where stacking the lanes would need temporaries.
-    high, low = _counters(shape)
+    key = _key_words(data)
+    high, low = _counters(shape, key[0])
     shift = 1 if width == 64 else 2
     block = (low >> shift) | (high << (32 - shift)), (high >> shift) | _PHILOX_DOMAIN
-    zero = lax.full_like(low, 0)
-    a, b, c, d = philox(_key_words(data), (block[0], block[1] + zero, zero, zero))
+    a, b, c, d = philox(key, (*block, _ZERO, _ZERO))
     odd = (low & 1) == 1
     if width == 64:
         return _join(lax.select(odd, c, a), lax.select(odd, d, b))
