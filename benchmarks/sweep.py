@@ -121,7 +121,7 @@ def by_input():
 
 def main():
     # One name for each distinct initializer; the others are aliases.
-    aliases = ("Bilinear", "Default", "Xavier", "glorot", "kaiming", "ones_", "zeros_")
+    aliases = ("Default", "Xavier", "glorot", "kaiming", "ones_", "zeros_")
     names = [name for name in jaxinit.names() if not name.startswith(aliases)]
     header = "Initializer", "Peer", *interfaces(jaxinit.zeros, MATRIX)
     table("Speed-up through each interface", header, map(by_interface, names))

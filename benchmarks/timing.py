@@ -16,11 +16,19 @@ def seconds(function):
 
 def warm(*functions, budget=1.0, rounds=5):
     """Each function's median time. They take turns, so that a slow moment hits them all."""
+
+    def turn(function):
+        # Short calls repeat, or they would mostly measure the last function's threads winding down.
+        samples = [seconds(function)]
+        while sum(samples) < 0.005:
+            samples.append(seconds(function))
+        return statistics.median(samples)
+
     for function in functions:
         seconds(function)
     samples, end = [], time.perf_counter() + budget
     while len(samples) < rounds or time.perf_counter() < end:
-        samples.append([seconds(function) for function in functions])
+        samples.append([turn(function) for function in functions])
     return [statistics.median(column) for column in zip(*samples, strict=True)]
 
 

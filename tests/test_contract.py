@@ -20,7 +20,6 @@ MATRIX, KERNEL = (16, 24), (4, 8, 8)
 SPECIAL = {
     "bilinear": ({}, KERNEL),
     "bilinear_filler": ({}, KERNEL),
-    "BilinearFiller": ({}, KERNEL),
     "blocks": ({"inits": ["orthogonal", {"name": "normal", "stddev": 0.5}]}, MATRIX),
     "constant": ({"value": 0.75}, MATRIX),
     "delta_orthogonal": ({}, KERNEL),

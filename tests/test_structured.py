@@ -24,9 +24,13 @@ def run(layer, x):
 
 
 @pytest.mark.parametrize("dtype", ["float32", "complex64"])
-@pytest.mark.parametrize("shape", [(1, 1), (40, 7), (7, 40), (33, 33), (1100, 1031)])
+@pytest.mark.parametrize("shape", [(1, 1), (40, 7), (7, 40), (33, 33)])
 def test_orthogonal(shape, dtype):
     assert_orthonormal(jaxinit.orthogonal()(KEY, shape, dtype))
+
+
+def test_a_large_orthogonal():
+    assert_orthonormal(jaxinit.orthogonal()(KEY, (2050, 2001)))
 
 
 def test_orthogonal_scale_axis_and_float64():
@@ -36,13 +40,16 @@ def test_orthogonal_scale_axis_and_float64():
         assert_orthonormal(jaxinit.orthogonal()(KEY, (30, 30)), atol=1e-14)
 
 
-def test_blocked_reflectors_equal_lapacks_and_export(monkeypatch):
+@pytest.mark.parametrize("dtype", ["float32", "complex64"])
+def test_blocked_reflectors_equal_lapacks_and_export(dtype, monkeypatch):
     def draw():
-        return jax.jit(lambda key: haar.haar(key, (1040, 1030), np.dtype("f4")))
+        return jax.jit(lambda key: haar.haar(key, (140, 131), np.dtype(dtype)))
 
-    blocked = jax.export.export(draw(), platforms=["cpu", "cuda", "tpu"])(KEY).call(KEY)
-    monkeypatch.setattr(haar, "_FEWEST_BLOCKED_COLUMNS", 10**6)
-    np.testing.assert_allclose(blocked, draw()(KEY), atol=3e-6)
+    expected = draw()(KEY)
+    monkeypatch.setattr(haar, "_FEWEST_BLOCKED_COLUMNS", 1)
+    exported = jax.export.export(draw(), platforms=["cpu", "cuda", "tpu"])(KEY)
+    assert "dot_general" in exported.mlir_module()
+    np.testing.assert_allclose(exported.call(KEY), expected, atol=3e-6)
 
 
 @pytest.mark.parametrize("dtype", ["float32", "complex64"])

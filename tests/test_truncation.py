@@ -100,7 +100,8 @@ def test_random_windows_match_mpmath(a, log_width):
 @pytest.mark.parametrize("edge", [1e-3, 0.5, 3.0, 30.0])
 def test_tail_offsets_are_precise_out_to_the_last_draw(edge):
     u = np.array([2**-23, 1e-3, 0.3, 0.5, 0.9, 1 - 2**-10, 1 - 2**-23], np.float32)
-    offsets = jax.jit(tails.tail_offset)(u, 1 - u, np.float32(edge), np.float32(1e15))
+    fit = tails.fit_tail(np.float64(edge), np.float64(1e15), u.dtype)
+    offsets = jax.jit(tails.tail_offset)(u, 1 - u, *map(np.float32, fit))
     exact = [exact_quantile(edge, INF, float(p)) - edge for p in u]
     np.testing.assert_allclose(offsets, exact, rtol=2e-6)
 

@@ -35,6 +35,7 @@ def affine(
     spread: Number,
     shift: Number = 0.0,
     half_open: bool = False,
+    bounded: bool = True,
 ) -> Program:
     """Return the program for `shift + scale * standard`, times the request's factor.
 
@@ -44,11 +45,12 @@ def affine(
         standard: `(key, shape, wide dtype, *arguments) -> array`, or a program that gives one.
         arguments: Numbers for `standard`.
         scale: Its multiplier.
-        low: No value is below this, even after rounding; for complex values, no part is.
-        high: Nor above this.
+        low: The least value that the dtype must hold; for complex values, the least part.
+        high: The greatest.
         spread: The size of the differences that the dtype must be able to show.
         shift: Added after scaling.
         half_open: Whether `high` itself is excluded.
+        bounded: Whether values must stay within `low` and `high`, even after rounding.
     """
     dtype = request.dtype
     factor, shift, scale, low, high, spread, *rest = together(
@@ -70,6 +72,7 @@ def affine(
         inner,
         random=inner.random if inner else True,
         standard=None if inner else standard,
+        bounded=bounded,
         shape=request.shape,
         dtype=dtype,
     )
@@ -100,6 +103,7 @@ def _finish(
     inner: Program | None,
     *,
     standard: Callable[..., Array],
+    bounded: bool,
     shape: Shape,
     dtype: np.dtype,
 ) -> Array:
@@ -111,4 +115,4 @@ def _finish(
     if dtype.kind == "c":
         return values.astype(dtype) * scale.astype(dtype) + shift.astype(dtype)
     values = lax.add(lax.mul(values, scale), shift)
-    return lax.min(lax.max(values, floor), ceiling).astype(dtype)
+    return (lax.min(lax.max(values, floor), ceiling) if bounded else values).astype(dtype)

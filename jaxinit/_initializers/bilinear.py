@@ -45,7 +45,7 @@ def _separable(who: object, request: Request, taps: dict[int, np.ndarray]) -> Pr
         shape=request.shape,
     )  # fmt: skip
     peak = product.max()
-    return affine(who, request, standard, scale=1.0, low=0.0, high=2 * peak, spread=peak)
+    return affine(who, request, standard, scale=1.0, low=0.0, high=peak, spread=peak, bounded=False)
 
 
 def _spread(_: None, taps: Array, *, shape: Shape) -> Array:

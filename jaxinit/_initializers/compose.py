@@ -12,6 +12,7 @@ from jaxinit._initializers.arguments import Number, axis_in, integer, is_sequenc
 from jaxinit._initializers.base import Initializer, value
 from jaxinit._initializers.registry import InitializerLike, as_initializer, register
 from jaxinit._initializers.request import Request
+from jaxinit._initializers.views import rearranged, stacked
 from jaxinit._sampling.program import Program
 
 
@@ -29,17 +30,22 @@ class Blocks(Initializer):
                 f"{self} needs a size that {count} divides on axis {axis}, got {request.shape}."
             )
         block = request.split(axis, count)
-        return side_by_side([init.plan(block) for init in self.inits], axis)
+        if len(set(self.inits)) == 1:
+            return repeated(self.inits[0].plan(block), request, axis, count)
+        programs = [init.plan(block) for init in self.inits]
+        random = any(program.random for program in programs)
+        return Program.of(_concatenate, *programs, random=random, axis=axis)
 
     @property
     def spans_gates(self) -> bool:
         return True
 
 
-def side_by_side(programs: Sequence[Program], axis: int) -> Program:
-    """Concatenate programs, each on a key of its own."""
-    random = any(program.random for program in programs)
-    return Program.of(_concatenate, *programs, random=random, axis=axis)
+def repeated(block: Program, request: Request, axis: int, count: int) -> Program:
+    """Draw one block `count` times along an axis, from a single compiled copy."""
+    shape = (*request.shape[:axis], count, *request.split(axis, count).shape[axis:])
+    apart = stacked(block, shape, (axis,), tuple(a for a in range(len(shape)) if a != axis))
+    return rearranged(apart, request.shape, tuple(range(len(request.shape))))
 
 
 def _concatenate(key: Array | None, *programs: Program, axis: int) -> Array:

@@ -16,6 +16,7 @@ from jaxinit._initializers.request import Request
 from jaxinit._sampling import draws
 from jaxinit._sampling.program import Program
 from jaxinit._sampling.rounding import is_traced, namespace, wide
+from jaxinit._sampling.tails import fit_tail
 
 _FAR = 1e15  # stands in for an infinite bound, whose products have no derivative
 _NEGLIGIBLE = 9.0  # σ; the density is 3e-18 of its peak there
@@ -107,7 +108,7 @@ class Normal(Law):
         reach = draws.normal_reach(wide(request.dtype)) * std
         return affine(
             who, request, draws.normal, shift=mean, scale=std, low=mean - reach, high=mean + reach,
-            spread=std,
+            spread=std, bounded=False,
         )  # fmt: skip
 
     def density(self, x: np.ndarray) -> np.ndarray:
@@ -146,7 +147,7 @@ class Window(Law):
         window = (mean, std, lower, upper) if not known else (0.0, 1.0, self.a, self.b)
         a, b = self.in_sigma(*window)
         edge = namespace(a, b).clip(0.0, a, b)
-        standard, arguments = self._method(a, b, edge)
+        standard, arguments = self._method(a, b, edge, wide(request.dtype))
         spread = 1.0 if is_traced(a, b) else window_std(a, b, clamp=self.clamp)
         mean, std, a, b, edge = together(request, mean, std, a, b, edge)
 
@@ -163,17 +164,20 @@ class Window(Law):
             spread=std * spread,
         )  # fmt: skip
 
-    def _method(self, a: Any, b: Any, edge: Any) -> tuple[Callable[..., Any], tuple[Any, ...]]:
+    def _method(
+        self, a: Any, b: Any, edge: Any, dtype: np.dtype
+    ) -> tuple[Callable[..., Any], tuple[Any, ...]]:
         if self.clamp:
             return draws.normal, ()
-        if not is_traced(a, b):
-            if np.all((a == -2) & (b == 2)):
-                return draws.two_sigma, ()
-            if np.all(edge == 0):
-                return draws.central_window, (a, b)
-            if np.all(edge != 0):
-                return draws.tail_window, (edge, b - a)
-        return draws.any_window, (a, b, edge, b - a)
+        known = not is_traced(a, b)
+        if known and np.all((a == -2) & (b == 2)):
+            return draws.two_sigma, ()
+        if known and np.all(edge == 0):
+            return draws.central_window, (a, b)
+        fit = fit_tail(abs(edge), b - a, dtype)
+        if known and np.all(edge != 0):
+            return draws.tail_window, (edge, *fit)
+        return draws.any_window, (a, b, edge, *fit)
 
     def density(self, x: np.ndarray) -> np.ndarray:
         from scipy import stats

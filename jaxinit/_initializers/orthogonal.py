@@ -3,7 +3,6 @@
 import math
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
@@ -45,11 +44,9 @@ class Orthogonal(Structured):
         return self._scaled(request, standard, max(matrix))
 
     def _scaled(self, request: Request, standard: Program, length: int) -> Program:
-        # A 1×1 matrix's entry may round up past the scale, so the bounds leave it room.
-        limit = abs(self.scale) * (1 + float(jnp.finfo(request.dtype).eps))
         return affine(
-            self, request, standard, scale=self.scale, low=-limit, high=limit,
-            spread=self.scale / math.sqrt(length),
+            self, request, standard, scale=self.scale, low=-self.scale, high=self.scale,
+            spread=self.scale / math.sqrt(length), bounded=False,
         )  # fmt: skip
 
 

@@ -11,7 +11,7 @@ from jax import Array, lax
 
 from jaxinit._initializers.arguments import Axes, axis_in, integers
 from jaxinit._initializers.base import Initializer, value
-from jaxinit._initializers.compose import side_by_side
+from jaxinit._initializers.compose import repeated
 from jaxinit._initializers.request import Geometry, Request
 from jaxinit._initializers.views import stacked
 from jaxinit._model.parameters import Parameter
@@ -94,7 +94,7 @@ def _plan_one(parameter: Parameter, stack_axis: Axes | None) -> Draw:
     else:
         request = Request(shape, dtype, parameter.geometry.resized(last, len(held) or 1))
         if len(held) > 1 and not init.spans_gates:
-            program = side_by_side([init.plan(request.split(last, len(held)))] * len(held), last)
+            program = repeated(init.plan(request.split(last, len(held))), request, last, len(held))
         else:
             program = init.plan(request)
 

@@ -46,5 +46,8 @@ def styles(labels: Sequence[str] | None, defaults: Sequence[str]) -> list[dict[s
 
 
 def legend(axis: Any) -> None:
-    for text in axis.legend(fontsize="small").get_texts():
+    """Put the legend above the axes, where it hides no data."""
+    longest = max(map(len, axis.get_legend_handles_labels()[1]))
+    place = {"loc": "lower left", "bbox_to_anchor": (0, 1), "ncols": max(1, 60 // (longest + 6))}
+    for text in axis.legend(frameon=False, **place).get_texts():
         text.set_parse_math(False)

@@ -81,14 +81,14 @@ def _natural_kind(init: Initializer) -> str:
 
 def _histogram(axis: Any, inits: Any, requests: Any, samples: Any, styles: Any) -> None:
     values = [sample.real[np.isfinite(sample)] for sample in samples]
-    for init, request, own, style in zip(inits, requests, values, styles, strict=True):
+    for own, style in zip(values, styles, strict=True):
         # Each has its own bins, so that a bound or a pile falls on an edge.
         density, edges = np.histogram(own, _BINS, density=True)
         axis.stairs(density, edges, linewidth=1.6, **{k: style[k] for k in style if k != "marker"})
-        _exact(axis, init, request, np.linspace(edges[0], edges[-1], 400), style["color"])
+    for init, request, own, style in zip(inits, requests, values, styles, strict=True):
+        _exact(axis, init, request, np.linspace(own.min(), own.max(), 400), style["color"])
     real = " (real part)" if any(sample.dtype.kind == "c" for sample in samples) else ""
     axis.set(xlabel=f"weight{real}", ylabel="density")
-    axis.set_ylim(top=axis.get_ylim()[1] * (1.1 + 0.1 * len(inits)))  # room for the legend
 
 
 def _exact(axis: Any, init: Initializer, request: Request, x: np.ndarray, colour: str) -> None:
@@ -109,7 +109,7 @@ def _exact(axis: Any, init: Initializer, request: Request, x: np.ndarray, colour
     for bound in (low * factor, high * factor):
         if x[0] - span / 2 <= bound <= x[-1] + span / 2:
             label = None if "bound" in axis.get_legend_handles_labels()[1] else "bound"
-            axis.axvline(bound, ymax=0.7, color=colour, linestyle=":", linewidth=1, label=label)
+            axis.axvline(bound, color=colour, linestyle=":", linewidth=1, label=label)
 
 
 def _taps(axis: Any, inits: Any, _: Any, samples: Any, styles: Any) -> None:

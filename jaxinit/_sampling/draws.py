@@ -60,19 +60,19 @@ def central_window(key: Array, shape: Shape, dtype: np.dtype, a: Any, b: Any) ->
     return jax.random.truncated_normal(fused(key), a, b, shape, dtype)
 
 
-def tail_window(key: Array, shape: Shape, dtype: np.dtype, edge: Array, width: Array) -> Array:
-    """The signed offset from `edge` of N(0, 1) cut to a window that runs outward from it."""
+def tail_window(key: Array, shape: Shape, dtype: np.dtype, edge: Array, *fit: Array) -> Array:
+    """The signed offset from `edge` of N(0, 1) cut to a window beyond it, given `fit_tail`."""
     u = uniform(key, shape, dtype)
     mirrored = jnp.broadcast_to(jnp.signbit(edge), shape)
     # Mirrored, a draw of 0 would lie on the far bound, which may be infinite.
     outer = jnp.maximum(u, jnp.finfo(dtype).eps / 2)
     below, above = jnp.where(mirrored, 1 - outer, u), jnp.where(mirrored, outer, 1 - u)
-    offset = tail_offset(below, above, jnp.abs(edge), width)
+    offset = tail_offset(below, above, *fit)
     return jnp.where(mirrored, -offset, offset)
 
 
 def any_window(
-    key: Array, shape: Shape, dtype: np.dtype, a: Array, b: Array, edge: Array, width: Array
+    key: Array, shape: Shape, dtype: np.dtype, a: Array, b: Array, edge: Array, *fit: Array
 ) -> Array:
     """The offset from the window's point nearest 0, for bounds of both kinds or not yet known."""
     central = edge == 0
@@ -80,7 +80,7 @@ def any_window(
     return jnp.where(
         jnp.broadcast_to(central, shape),
         central_window(key, shape, dtype, a, b),
-        tail_window(key, shape, dtype, edge, width),
+        tail_window(key, shape, dtype, edge, *fit),
     )
 
 

@@ -10,9 +10,8 @@ from jax import Array, lax
 
 from jaxinit._sampling.draws import normal
 
-_FEWEST_BLOCKED_COLUMNS = 384  # below this, compiling the blocks costs more than they save
-_BLOCK_COLUMNS = 512
-_MOST_BLOCKS = 4
+_FEWEST_BLOCKED_COLUMNS = 2000  # below this, compiling the blocks costs more than they save
+_BLOCKS = 4
 
 
 def _contract(a: Array, b: Array, axis: int) -> Array:
@@ -22,20 +21,20 @@ def _contract(a: Array, b: Array, axis: int) -> Array:
 def _multiply_in_blocks(vectors: Array, taus: Array) -> Array:
     """`householder_product` by matrix products, which XLA's CPU backend does faster than LAPACK."""
     columns = vectors.shape[1]
-    count = min(_MOST_BLOCKS, -(-columns // _BLOCK_COLUMNS))
-    size = -(-columns // count)
+    size = -(-columns // _BLOCKS)
     q = None
     for start in reversed(range(0, columns, size)):
         v, tau = vectors[start:, start : start + size], taus[start : start + size]
         width = v.shape[1]
         # A block of reflectors is I − V·T·Vᴴ, where T's inverse is triangular.
         inverse = jnp.triu(_contract(v.conj(), v, 0), 1) + jnp.diag(1 / tau)
+        t = lax.linalg.triangular_solve(inverse, jnp.eye(width, dtype=v.dtype), left_side=True)
         reached = v[:width].conj().T
         before = jnp.eye(len(v), width, dtype=v.dtype)
         if q is not None:
             reached = jnp.hstack([reached, _contract(v[width:].conj(), q, 0)])
             before = jnp.hstack([before, jnp.pad(q, ((width, 0), (0, 0)))])
-        q = before - _contract(v, lax.linalg.triangular_solve(inverse, reached, left_side=True), 1)
+        q = before - _contract(v, _contract(t, reached, 1), 1)
     assert q is not None
     return q
 

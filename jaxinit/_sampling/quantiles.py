@@ -5,6 +5,7 @@ lowest power first.
 """
 
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 from jax import Array, lax
@@ -27,12 +28,12 @@ _f32, _i32 = np.float32, np.int32
 _SQRT_HALF_BITS = _f32(0.5**0.5).view(_i32)
 
 
-def horner(coefficients: Sequence[float], x: Array) -> Array:
+def horner(coefficients: Sequence[Any], x: Array) -> Array:
     """Evaluate a polynomial whose coefficients are listed lowest power first."""
-    total = x.dtype.type(coefficients[-1])
-    for coefficient in coefficients[-2::-1]:
-        total = lax.add(lax.mul(total, x), x.dtype.type(coefficient))
-    return total
+    *others, total = (c if isinstance(c, Array) else _f32(c) for c in coefficients)
+    for coefficient in reversed(others):
+        total = lax.add(lax.mul(total, x), coefficient)
+    return total  # type: ignore[return-value]
 
 
 def _signed_unit(draw: Array, offset: int) -> Array:

@@ -1,14 +1,16 @@
 """The quantile of a normal window that does not hold the mean, right at any distance and width.
 
-`erf` rounds to 1 out there, so this solves for the offset t from the window's near edge a instead.
+`erf` rounds to 1 out there, so this works with the offset t from the window's near edge a instead.
 With M the Mills ratio, the cumulative hazard from a to a + t is
 
     H(t) = t·(a + t/2) + log(M(a) / M(a + t)).
 
-M(x)·(x + c) is a polynomial P in y = (x − c)/(x + c). The ratio comes from P's divided difference,
-so nothing cancels, however small t is.
+`fit_tail` inverts H by Newton's method at a few nodes, once for a window, on the host unless the
+bounds are traced. `tail_offset` then costs each entry only a logarithm and a polynomial.
 """
 
+import math
+from collections.abc import Callable
 from functools import cache
 from typing import Any
 
@@ -16,59 +18,120 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from jaxinit._sampling.quantiles import horner
+from jaxinit._sampling.rounding import namespace
+
 _CENTRE = 4.0
-_DEGREE = {32: 10, 64: 24}
-_NEWTON_STEPS = {32: 2, 64: 4}
+_MILLS_DEGREE = 24
+_NEWTON_STEPS = 5
+_TERMS = {32: 10, 64: 26}
 _WIDEST = 40.0  # no float64 draw reaches this far past the near edge
 
 
+def _mills(x: float) -> float:
+    if x < 2:
+        return math.sqrt(math.pi / 2) * math.exp(x * x / 2) * math.erfc(x / math.sqrt(2))
+    fraction = x
+    for term in range(200, 0, -1):  # Laplace's continued fraction
+        fraction = x + term / fraction
+    return 1 / fraction
+
+
 @cache
-def _mills_polynomial(degree: int) -> list[float]:
-    from numpy.polynomial import chebyshev
-    from scipy.special import erfcx
+def _mills_polynomial() -> list[float]:
+    """P, lowest power first, with M(x)·(x + c) = P((x − c)/(x + c)) for all x ≥ 0."""
 
-    def scaled_mills(y: Any) -> Any:
+    def scaled(y: Any) -> Any:
         x = _CENTRE * (1 + y) / (1 - y)
-        return np.sqrt(np.pi / 2) * erfcx(x / np.sqrt(2)) * (x + _CENTRE)
+        return np.vectorize(_mills)(x) * (x + _CENTRE)
 
-    return chebyshev.cheb2poly(chebyshev.chebinterpolate(scaled_mills, degree)).tolist()
+    chebyshev = np.polynomial.chebyshev
+    return chebyshev.cheb2poly(chebyshev.chebinterpolate(scaled, _MILLS_DEGREE)).tolist()
 
 
-def tail_offset(below: Array, above: Array, edge: Array, width: Array) -> Array:
-    """Return how far past `edge` ≥ 0 the quantile lies, in the window (edge, edge + width).
-
-    `below` and `above` are the probabilities on either side of the quantile. They sum to 1, and
-    both are given because the small one is the precise one.
-    """
-    bits = jnp.finfo(below.dtype).bits
+def _hazard(edge: Any) -> tuple[Any, Callable[[Any], tuple[Any, Any]]]:
+    """Return H's slope at 0, and a function from t to H(t) and its slope."""
+    xp = namespace(edge)
     near = 1 / (edge + _CENTRE)
     y_edge = (edge - _CENTRE) * near
-    # Horner's partial sums at the edge are the coefficients of the divided difference.
-    *others, leading = _mills_polynomial(_DEGREE[bits])
-    sums = [jnp.full_like(edge, leading)]
+    # The ratio comes from P's divided difference, so nothing cancels, however small t is. Its
+    # coefficients are Horner's partial sums at the edge.
+    *others, leading = _mills_polynomial()
+    sums = [xp.full_like(edge, leading)]
     for coefficient in reversed(others):
         sums.append(sums[-1] * y_edge + coefficient)
     *difference, p_edge = sums
     rate = (edge + _CENTRE) / p_edge
 
-    def hazard(t: Array) -> tuple[Array, Array]:
-        """Return H(t) and its slope."""
+    def hazard(t: Any) -> tuple[Any, Any]:
         dy = 2 * _CENTRE * near * t / (edge + _CENTRE + t)
-        slope = difference[0]
+        slope, y = difference[0], y_edge + dy
         for coefficient in difference[1:]:
-            slope = slope * (y_edge + dy) + coefficient
+            slope = slope * y + coefficient
         change = dy * slope / p_edge
         growth = (t * near - change) / (1 + change)
-        return t * (edge + t / 2) + jnp.log1p(growth), rate * (1 + growth)
+        return t * (edge + t / 2) + xp.log1p(growth), rate * (1 + growth)
 
-    total, _ = hazard(jnp.minimum(width, _WIDEST))
-    lost = below * jnp.expm1(-total)
-    target = -jnp.where(lost > -0.5, jnp.log1p(lost), jnp.log(above + below * jnp.exp(-total)))
+    return rate, hazard
 
-    # Start from a hazard that grows linearly, at the mean of its slopes at the edge and far out.
-    bend = jnp.clip((2 * rate * (rate - edge) + 1) / 3, 0.7, 1)
-    t = 2 * target / (rate + jnp.sqrt(rate * rate + 2 * bend * target))
-    for _ in range(_NEWTON_STEPS[bits]):
+
+def _estimate(target: Any, rate: Any) -> Any:
+    """The offset at which a hazard that grows at slope 1 reaches the target."""
+    return 2 * target / (rate + namespace(target, rate).sqrt(rate * rate + 2 * target))
+
+
+@cache
+def _interpolation(terms: int) -> tuple[np.ndarray, np.ndarray]:
+    """Matrices from values at the Chebyshev nodes to that series, and from it to powers."""
+    chebyshev = np.polynomial.chebyshev
+    values = chebyshev.chebvander(chebyshev.chebpts1(terms), terms - 1)
+    powers = [
+        np.pad(chebyshev.cheb2poly(row), (0, terms - 1 - i)) for i, row in enumerate(np.eye(terms))
+    ]
+    return values * np.r_[1, [2] * (terms - 1)] / terms, np.array(powers)
+
+
+def fit_tail(edge: Any, width: Any, dtype: np.dtype) -> list[Any]:
+    """The arguments of `tail_offset` for the window (edge, edge + width), where edge ≥ 0.
+
+    The true offset over its estimate e is a polynomial in e / (e + rate + 1).
+    """
+    xp, info = namespace(edge, width), jnp.finfo(dtype)
+    edge, width = (x[..., None] for x in xp.broadcast_arrays(edge, width))
+    rate, hazard = _hazard(edge)
+    total, _ = hazard(xp.minimum(width, _WIDEST))
+    last = _estimate(xp.minimum(total, (info.nmant + 1) * math.log(2)), rate)
+    span = last / (last + rate + 1)
+
+    terms = _TERMS[info.bits]
+    unit = (1 + np.polynomial.chebyshev.chebpts1(terms)) / 2
+    nodes = span * xp.asarray(unit, edge.dtype)[(None,) * (edge.ndim - 1)]
+    t = estimate = (rate + 1) * nodes / (1 - nodes)
+    target = estimate * (rate + estimate / 2)
+    for _ in range(_NEWTON_STEPS):
         value, slope = hazard(t)
         t = t - (value - target) / slope
-    return t
+    series = t / estimate - 1
+    # In two steps: the Chebyshev coefficients fall fast, so the large second matrix does no harm.
+    for matrix in _interpolation(terms):
+        series = (
+            series[..., None] * xp.asarray(matrix, edge.dtype)[(None,) * (edge.ndim - 1)]
+        ).sum(-2)
+    scalars = (-xp.expm1(-total), xp.exp(-total), rate, 2 / span)
+    return [*(x[..., 0] for x in scalars), *xp.moveaxis(series, -1, 0)]
+
+
+def tail_offset(
+    below: Array, above: Array, mass: Array, beyond: Array, rate: Array, zoom: Array, *series: Array
+) -> Array:
+    """Return how far past the window's near edge a quantile lies.
+
+    `below` and `above` are the probabilities on either side of it. They sum to 1, and both are
+    given because the small one is the precise one. The rest come from `fit_tail`.
+    """
+    lost = below * mass
+    target = -jnp.where(lost < 0.5, jnp.log1p(-lost), jnp.log(above + below * beyond))
+    # `abs` changes nothing, but stops XLA from merging the divisions and splitting the kernel.
+    estimate = abs(_estimate(target, rate))
+    y = estimate / (estimate + (rate + 1)) * zoom - 1
+    return estimate + estimate * horner(series, y)

@@ -1,0 +1,37 @@
+PYTHON ?= python3
+VENV ?= .venv
+# The extras, and any pins. `nnx` holds JAX to a version on which Flax's nnx imports.
+INSTALL ?= ".[nnx,test,demo]"
+BIN = $(VENV)/bin
+
+.PHONY: demo test lint notebooks bench gpu
+
+demo: $(VENV)/installed
+	$(BIN)/python notebooks/quickstart.py
+
+test: $(VENV)/installed
+	$(BIN)/python -m pytest -q -n auto --maxprocesses 4
+
+lint: $(VENV)/installed
+	$(BIN)/pip install -q -e ".[lint]"
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+
+notebooks: $(VENV)/installed
+	$(BIN)/pip install -q -e ".[notebooks]"
+	PATH="$(abspath $(BIN)):$$PATH" $(BIN)/jupyter execute --inplace --NbClientApp.log_level=WARN notebooks/*.ipynb
+
+bench: $(VENV)/installed
+	$(BIN)/pip install -q -e ".[peers]"
+	$(BIN)/python -m benchmarks $(SUITES)
+
+gpu:
+	$(MAKE) .venv-gpu/installed VENV=.venv-gpu INSTALL='".[nnx,test,peers]" "jax[cuda13]"'
+	.venv-gpu/bin/python -c 'import jax; jax.devices("gpu")'
+	$(MAKE) test bench VENV=.venv-gpu
+
+$(VENV)/installed: pyproject.toml
+	$(PYTHON) -m venv $(VENV)
+	$(BIN)/pip install -q -e $(INSTALL)
+	touch $@
