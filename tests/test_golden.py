@@ -69,7 +69,7 @@ def test_stream(entry):
 
 
 def calls():
-    inits = {init: shape for init, shape in map(test_contract.make, test_contract.NAMES)}
+    inits = dict(map(test_contract.make, test_contract.NAMES))
     for init, shape in inits.items():
         yield ["draw", init.to_config(), list(shape), "float32", IMPLS[0]]
     for name in ("he_normal", "he_uniform", "normal", "orthogonal"):
