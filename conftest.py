@@ -9,6 +9,8 @@ from hypothesis import settings
 
 import jaxinit
 
+collect_ignore = ["jaxinit/_model/nnx.py"]  # it has no doctest, and nnx does not import everywhere
+
 os.environ.setdefault("MPLBACKEND", "Agg")
 os.environ.setdefault("KERAS_BACKEND", "jax")
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")

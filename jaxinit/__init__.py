@@ -1,7 +1,8 @@
 """Weight initializers for JAX and Flax: right in every dtype, aware of the layer, and fast."""
 
+from jax.nn.initializers import Initializer
+
 from jaxinit import schemes
-from jaxinit._initializers.base import Initializer
 from jaxinit._initializers.bilinear import bilinear, bilinear_filler, bilinear_upsampling
 from jaxinit._initializers.compose import blocks, scaled
 from jaxinit._initializers.constant import constant, ones, ones_init, zeros, zeros_init

@@ -6,9 +6,7 @@ are the input and output channels, g is the groups, and H is a cell's hidden siz
 """
 
 import math
-from collections import defaultdict
-from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from collections.abc import Sequence
 
 from jaxinit._initializers.arguments import choice, flag, integer, integers, non_negative, positive
 from jaxinit._initializers.base import Initializer
@@ -33,56 +31,21 @@ from jaxinit._model.rules import (
     nearest,
     register_scheme,
 )
+from jaxinit._model.tables import Entry, Layer, Table, by_role, inside, named, of_kind, sizes
 
 __all__ = [
     "bigdl_default", "bilinear", "bilinear_filler", "dcgan", "gpt2", "keras", "pytorch", "resnet",
     "siren", "vit", "xavier",
 ]  # fmt: skip
 
-_Layer = Sequence[Parameter]  # all the parameters of one layer
-_Entry = Initializer | Callable[[Parameter, _Layer], Initializer | None]
-_Table = Mapping[tuple[str, str], _Entry]  # keyed by kinds and roles, each separated by spaces
-
 _CONVS = "conv conv_transpose"
 _WEIGHTED = f"dense attention recurrent {_CONVS}"
 _KERNELS = "kernel recurrent_kernel"
-_PLAIN_NORMS: _Table = {("norm", "scale"): ones, ("norm", "bias"): zeros}
+_PLAIN_NORMS: Table = {("norm", "scale"): ones, ("norm", "bias"): zeros}
 
 
-def _table(*tables: _Table) -> Chooser:
-    """Choose by kind and role. The first entry that matches wins."""
-    entries: dict[tuple[str, str], _Entry] = {}
-    for table in tables:
-        for (kinds, roles), entry in table.items():
-            for pair in ((kind, role) for kind in kinds.split() for role in roles.split()):
-                entries.setdefault(pair, entry)
-
-    def choose(parameters: Sequence[Parameter]) -> Choices:
-        layers = defaultdict(list)
-        for p in parameters:
-            layers[p.layer_path, p.layer].append(p)
-        chosen: dict[str, Any] = {}
-        for p in parameters:
-            entry = entries.get((p.layer, p.role))
-            computed = entry is not None and not isinstance(entry, Initializer)
-            chosen[p.path] = entry(p, layers[p.layer_path, p.layer]) if computed else entry  # type: ignore[misc]
-        return chosen
-
-    return choose
-
-
-def _sizes(p: Parameter) -> tuple[int, int, int]:
-    """K, I and O."""
-    if p.kernel_area is None or p.inputs is None or p.outputs is None:
-        raise ValueError(
-            f"{p.path}: its inputs and outputs cannot be known. Put a Rule with fan_in= before "
-            "the preset, or describe the layer with register_layer."
-        )
-    return p.kernel_area, p.inputs, p.outputs
-
-
-def _over_inputs(p: Parameter, layer: _Layer) -> Initializer:
-    area, inputs, _ = _sizes(p)
+def _over_inputs(p: Parameter, layer: Layer) -> Initializer:
+    area, inputs, _ = sizes(p)
     return fan_in_uniform(fan_in=area * inputs or 1)
 
 
@@ -90,41 +53,19 @@ def _glorot(fan_in: float, fan_out: float) -> Initializer:
     return xavier_uniform(fan_in=fan_in or 1, fan_out=fan_out or 1)
 
 
-def _is(p: Parameter, *classes: str) -> bool:
-    return any(cls.__name__ in classes for around in p.classes for cls in around.__mro__)
-
-
-def _named(
-    name: str, patterns: tuple[str, ...], candidates: Sequence[Parameter]
-) -> list[Parameter]:
-    """The candidates whose own path, or whose layer's, fits a glob. Each glob must find one."""
-    found: dict[str, Parameter] = {}
-    for glob in patterns:
-        hits = [p for p in candidates if matches(p.path, (glob,)) or matches(p.layer_path, (glob,))]
-        if not hits:
-            near = nearest((glob,), candidates)
-            raise NoMatchError(f"{name}={glob!r} matches no parameter. The nearest: {near}.")
-        found |= {p.path: p for p in hits}
-    return list(found.values())
-
-
-def _of(parameters: Sequence[Parameter], kinds: str, role: str) -> list[Parameter]:
-    return [p for p in parameters if p.layer in kinds.split() and p.role == role]
-
-
-def _bigdl_cell_bias(p: Parameter, layer: _Layer) -> Initializer:
+def _bigdl_cell_bias(p: Parameter, layer: Layer) -> Initializer:
     if len(p.layer_gates) != 1:
         return _over_inputs(p, layer)
     # BigDL's RnnCell adds a bias on each side.
-    return UniformSum(*(_sizes(q)[1] ** -0.5 for q in layer if q.role != "bias"))
+    return UniformSum(*(sizes(q)[1] ** -0.5 for q in layer if q.role != "bias"))
 
 
-_BIGDL: _Table = {
+_BIGDL: Table = {
     ("recurrent", "bias"): _bigdl_cell_bias,
     (_WEIGHTED, f"{_KERNELS} bias"): _over_inputs,
     ("embed", "embedding"): normal(1.0),
     ("prelu", "negative_slope"): constant(0.25),
-    ("norm", "scale"): lambda p, _: uniform(1.0) if _is(p, "BatchNorm") else ones,
+    ("norm", "scale"): lambda p, _: uniform(1.0) if inside(p, "BatchNorm") else ones,
     ("norm", "bias"): zeros,
 }
 
@@ -135,25 +76,27 @@ def bigdl_default() -> Chooser:
 
     BatchNorm's scale is uniform on [0, 1).
     """
-    return _table(_BIGDL)
+    return by_role(_BIGDL)
 
 
 @register_scheme("xavier")
 def xavier() -> Chooser:
     """BigDL's "Xavier": kernels U(√(6/(K·I + K·O))) and biases 0; the rest as "Default"."""
 
-    def kernel(p: Parameter, _: _Layer) -> Initializer:
-        area, inputs, outputs = _sizes(p)
+    def kernel(p: Parameter, _: Layer) -> Initializer:
+        area, inputs, outputs = sizes(p)
         return _glorot(area * inputs, area * outputs)
 
-    return _table({(_WEIGHTED, _KERNELS): kernel, (_WEIGHTED, "bias"): zeros}, _BIGDL)
+    return by_role({(_WEIGHTED, _KERNELS): kernel, (_WEIGHTED, "bias"): zeros}, _BIGDL)
 
 
-def _upsampling(name: str, kernel: _Entry, *rest: _Table) -> Chooser:
-    table = _table({("conv_transpose", "kernel"): kernel, ("conv_transpose", "bias"): zeros}, *rest)
+def _upsampling(name: str, kernel: Entry, *rest: Table) -> Chooser:
+    table = by_role(
+        {("conv_transpose", "kernel"): kernel, ("conv_transpose", "bias"): zeros}, *rest
+    )
 
     def choose(parameters: Sequence[Parameter]) -> Choices:
-        if not _of(parameters, "conv_transpose", "kernel"):
+        if not of_kind(parameters, "conv_transpose", "kernel"):
             raise NoMatchError(
                 f"The scheme {name!r} needs a ConvTranspose, but found {nearest((), parameters)}."
             )
@@ -177,7 +120,7 @@ def bilinear_filler() -> Chooser:
 def bilinear() -> Chooser:
     """Make each transposed convolution interpolate linearly at its stride, with bias 0."""
 
-    def kernel(p: Parameter, _: _Layer) -> Initializer:
+    def kernel(p: Parameter, _: Layer) -> Initializer:
         dilation = getattr(p.module, "kernel_dilation", None) or 1
         if set(integers("kernel_dilation", dilation)) != {1}:
             raise ValueError(f"{p.path}: a dilated kernel cannot interpolate, got {dilation}.")
@@ -186,33 +129,33 @@ def bilinear() -> Chooser:
     return _upsampling("bilinear", kernel)
 
 
-def _torch_weighted(p: Parameter, _: _Layer) -> Initializer:
-    area, inputs, outputs = _sizes(p)
+def _torch_weighted(p: Parameter, _: Layer) -> Initializer:
+    area, inputs, outputs = sizes(p)
     # PyTorch reads the fan-in from the second axis, where a transposed layer has its outputs.
     channels = outputs if p.layer == "conv_transpose" else inputs
     return fan_in_uniform(fan_in=area * channels // p.groups or 1)
 
 
-def _torch_attention(p: Parameter, layer: _Layer) -> Initializer:
+def _torch_attention(p: Parameter, layer: Layer) -> Initializer:
     if p.part == "out":
         return _torch_weighted(p, layer)
-    projections = [_sizes(q) for q in layer if q.role == "kernel" and q.part != "out"]
-    _, inputs, outputs = _sizes(p)
+    projections = [sizes(q) for q in layer if q.role == "kernel" and q.part != "out"]
+    _, inputs, outputs = sizes(p)
     if all(other == inputs for _, other, _ in projections):  # PyTorch then fuses the three
         outputs = sum(width for _, _, width in projections)
     return _glorot(inputs, outputs)
 
 
-def _torch_cell(p: Parameter, layer: _Layer) -> Initializer:
-    if _is(p, "ConvLSTMCell"):  # PyTorch has none; it is written as convolutions
+def _torch_cell(p: Parameter, layer: Layer) -> Initializer:
+    if inside(p, "ConvLSTMCell"):  # PyTorch has none; it is written as convolutions
         return _torch_weighted(p, layer)
-    hidden = _sizes(p)[2]
+    hidden = sizes(p)[2]
     one, both = fan_in_uniform(fan_in=hidden), UniformSum(hidden**-0.5, hidden**-0.5)
     if p.role != "bias":
         return one
     # PyTorch adds a bias on each side, but a GRU's two n biases are not a plain sum.
     doubled = {gate for q in layer if q.role == "bias" and q is not p for gate in q.gates}
-    apart = doubled | {"n"} if _is(p, "GRUCell") else doubled
+    apart = doubled | {"n"} if inside(p, "GRUCell") else doubled
     inits = [one if gate in apart else both for gate in p.gates]
     return inits[0] if len(set(inits)) == 1 else blocks(inits)
 
@@ -220,7 +163,7 @@ def _torch_cell(p: Parameter, layer: _Layer) -> Initializer:
 @register_scheme("pytorch")
 def pytorch() -> Chooser:
     """What PyTorch's layers start with: kernels and biases U(1/√(K·I/g)), and so on."""
-    return _table(
+    return by_role(
         {
             (f"dense {_CONVS}", "kernel bias"): _torch_weighted,
             ("attention", "kernel"): _torch_attention,
@@ -243,8 +186,8 @@ def keras(depthwise: bool | None = None) -> Chooser:
     """
     depthwise = None if depthwise is None else flag("depthwise", depthwise)
 
-    def kernel(p: Parameter, _: _Layer) -> Initializer:
-        area, inputs, outputs = _sizes(p)
+    def kernel(p: Parameter, _: Layer) -> Initializer:
+        area, inputs, outputs = sizes(p)
         if 1 < p.groups == inputs < outputs:
             if depthwise is None:
                 raise ValueError(
@@ -255,13 +198,13 @@ def keras(depthwise: bool | None = None) -> Chooser:
                 return _glorot(area * inputs, area * outputs // inputs)
         return _glorot(area * inputs // p.groups, area * outputs * (len(p.layer_gates) or 1))
 
-    def cell_bias(p: Parameter, _: _Layer) -> Initializer:
+    def cell_bias(p: Parameter, _: Layer) -> Initializer:
         # Flax's ConvLSTMCell adds the forget gate's 1 itself.
-        if "f" not in p.gates or not _is(p, "LSTMCell", "OptimizedLSTMCell"):
+        if "f" not in p.gates or not inside(p, "LSTMCell", "OptimizedLSTMCell"):
             return zeros
         return ones if p.gates == ("f",) else blocks([ones if g == "f" else zeros for g in p.gates])
 
-    return _table(
+    return by_role(
         {
             ("recurrent", "recurrent_kernel"): AcrossGates(orthogonal()),
             ("recurrent", "bias"): cell_bias,
@@ -282,7 +225,7 @@ def _position_embeddings(
 ) -> list[Parameter]:
     tables = [p for p in parameters if p.role in ("embedding", "other")]
     if given:
-        return _named("position_embedding", given, tables)
+        return named("position_embedding", given, tables)
     return [p for p in tables if matches(p.path.lower(), _POSITION_EMBEDDINGS)]
 
 
@@ -300,7 +243,7 @@ def vit(std: float = 0.02, units: str = "std", position_embedding: Globs | None 
     """
     init = trunc_normal(std=std, units=choice("units", units, ("std", "absolute")))
     given = globs("position_embedding", position_embedding)
-    table = _table(
+    table = by_role(
         {("dense attention", "kernel"): init, ("dense attention", "bias"): zeros}, _PLAIN_NORMS
     )
     return lambda parameters: {
@@ -323,17 +266,17 @@ def gpt2(residual: Globs | None = None, depth: int | None = None, std: float = 0
     depth = None if depth is None else integer("depth", depth, 1)
     init = normal(std)
     weights = {("dense attention embed", "kernel embedding"): init}
-    table = _table(weights, {("dense attention", "bias"): zeros}, _PLAIN_NORMS)
+    table = by_role(weights, {("dense attention", "bias"): zeros}, _PLAIN_NORMS)
 
     def choose(parameters: Sequence[Parameter]) -> Choices:
-        kernels = _of(parameters, "dense attention", "kernel")
+        kernels = of_kind(parameters, "dense attention", "kernel")
         if not patterns:
             raise ValueError(
                 "gpt2 cannot tell which dense layers write to the residual stream. Pass "
                 f"schemes.gpt2(residual=glob), choosing among {nearest(('proj',), kernels)}, ..."
             )
-        named = _named("residual", patterns, kernels)
-        outputs = {p.index: p for p in (*named, *(p for p in kernels if p.part == "out"))}
+        given = named("residual", patterns, kernels)
+        outputs = {p.index: p for p in (*given, *(p for p in kernels if p.part == "out"))}
         count = sum(p.copies for p in outputs.values())
         # Each block has as many attention projections as others, if it uses Flax's attention.
         attention = sum(p.copies for p in outputs.values() if p.layer == "attention")
@@ -361,16 +304,19 @@ def resnet(zero_scale: Globs | None = None) -> Chooser:
     """
     patterns = globs("zero_scale", zero_scale)
 
-    def kernel(p: Parameter, layer: _Layer) -> Initializer:
-        area, _, outputs = _sizes(p)
+    def kernel(p: Parameter, layer: Layer) -> Initializer:
+        area, _, outputs = sizes(p)
         return normal(math.sqrt(2 / (area * outputs or 1)))
 
-    table = _table(
+    table = by_role(
         {("conv", "kernel"): kernel, ("dense", "kernel bias"): _torch_weighted}, _PLAIN_NORMS
     )
     return lambda parameters: {
         **table(parameters),
-        **{p.path: zeros for p in _named("zero_scale", patterns, _of(parameters, "norm", "scale"))},
+        **{
+            p.path: zeros
+            for p in named("zero_scale", patterns, of_kind(parameters, "norm", "scale"))
+        },
     }
 
 
@@ -378,11 +324,11 @@ def resnet(zero_scale: Globs | None = None) -> Chooser:
 def dcgan(std: float = 0.02) -> Chooser:
     """Convolution kernels N(std); BatchNorm scales of mean 1 and that std, and biases 0."""
     scale = normal(std, mean=1.0)
-    return _table(
+    return by_role(
         {
             (_CONVS, "kernel"): normal(std),
-            ("norm", "scale"): lambda p, _: scale if _is(p, "BatchNorm") else None,
-            ("norm", "bias"): lambda p, _: zeros if _is(p, "BatchNorm") else None,
+            ("norm", "scale"): lambda p, _: scale if inside(p, "BatchNorm") else None,
+            ("norm", "bias"): lambda p, _: zeros if inside(p, "BatchNorm") else None,
         }
     )
 
@@ -398,13 +344,13 @@ def siren(first: Globs | None = None, omega: float = 30.0) -> Chooser:
     patterns, omega = globs("first", first), positive("omega", omega)
 
     def choose(parameters: Sequence[Parameter]) -> Choices:
-        kernels = _of(parameters, "dense", "kernel")
+        kernels = of_kind(parameters, "dense", "kernel")
         if not patterns and len(kernels) != 1:
             raise ValueError(
                 "siren cannot tell which dense layer is first. Pass schemes.siren(first=path), "
                 f"choosing among {nearest((), kernels)}."
             )
-        firsts = {p.path for p in (_named("first", patterns, kernels) or kernels)}
+        firsts = {p.path for p in (named("first", patterns, kernels) or kernels)}
         return {p.path: siren_kernel(omega, first=p.path in firsts) for p in kernels}
 
     return choose

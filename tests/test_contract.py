@@ -147,11 +147,32 @@ def test_direct_calls_with_out_sharding(types, impl):
     key = jax.device_put(jax.random.key(0, impl=impl), jax.devices("cpu")[1])
     expected = init(key, MATRIX)
     results = [init(key, MATRIX, out_sharding=sharding)]
+    free = jax.random.key(0, impl=impl)  # before 0.12, JAX cannot seed Philox under a mesh
     with jax.set_mesh(mesh):
-        results.append(init(jax.random.key(0, impl=impl), MATRIX, out_sharding=sharding.spec))
+        results.append(init(free, MATRIX, out_sharding=sharding.spec))
     for result in results:
         assert result.sharding.is_equivalent_to(sharding, 2)
         np.testing.assert_array_equal(result, expected)
+
+
+@pytest.mark.parametrize("name", ["normal", "uniform", "truncated_normal"])
+def test_a_sharded_sweep_on_an_explicit_mesh(name):
+    def draw(scale):
+        return getattr(jaxinit, name)(scale)(jax.random.key(0), (3, 2))
+
+    scales = np.array([1, 2], "f4")
+    with jax.set_mesh(mesh_of(EXPLICIT)):
+        swept = jax.jit(jax.vmap(draw))(jax.device_put(scales, P("x")))
+    close(np.asarray(swept), np.stack([draw(scale) for scale in scales]))
+
+
+def test_sparse_in_shard_map():
+    with jax.set_mesh(mesh_of(EXPLICIT)):
+        keys = jax.device_put(jax.random.split(jax.random.key(0), 2), P("x"))
+        w = jax.jit(jax.shard_map(lambda k: jaxinit.sparse(0.5)(k[0], (1, 6)), out_specs=P("x")))(
+            keys
+        )
+    assert (np.asarray(w) == 0).sum(1).tolist() == [3, 3]
 
 
 def test_sharded_keys_under_vmap_and_shard_map():

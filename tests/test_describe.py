@@ -308,3 +308,16 @@ def test_names_stay_text():
     described = jaxinit.describe(nn.Sequential([lambda x: nn.Dense(2, name="<b>\x1b[2J")(x)]), X)
     assert "&lt;b&gt;" in described._repr_html_() and "<b>" not in described._repr_html_()
     assert "\\x1b[2J" in repr(described) and "\x1b" not in repr(described)
+
+
+@needs_nnx
+def test_nnx_fans_after_surgery_and_beside_a_stack():
+    def block():
+        return nnx.Dict(dense=nnx.Linear(4, 4, rngs=nnx.Rngs(0)), gain=nnx.Param(jnp.ones(4)))
+
+    assert jaxinit.describe(nnx.vmap(block, axis_size=3)())["gain"].fan_in is None
+    model = block()
+    model.dense.kernel = nnx.Param(jnp.ones((4, 9)))
+    assert summary(jaxinit.describe(model)["dense/kernel"]) == ("dense", "kernel", 4, 9)
+    with pytest.raises(ValueError, match="would change nothing"):
+        jaxinit.describe(nnx.Dict(gain=model.gain), scheme="pytorch")

@@ -215,3 +215,30 @@ def test_without_matplotlib(monkeypatch):
     monkeypatch.setitem(sys.modules, "matplotlib", None)
     with pytest.raises(ImportError, match="pip install"):
         jaxinit.plot(jaxinit.normal(), (4, 4))
+
+
+def test_layer_scale_drop_path_rates_and_an_auxiliary_loss_raise_no_alarm():
+    def scale(m, x):
+        return x * m.param("gamma", jaxinit.constant(1e-6), (16,)), jnp.zeros(())
+
+    def body(m, x):
+        x = nn.Dense(16)(x)
+        for rate in jnp.linspace(0, 0.1, 2):
+            x = x + (1 - float(rate)) * Module(scale)(nn.Dense(16)(x))[0]
+        return nn.Dense(4)(x)
+
+    report = linen_report(Module(body), SMALL)
+    assert report.problem is None
+    assert report.rows[2].std == pytest.approx(1e-6 * report.rows[1].std, rel=1e-4)
+
+
+@needs_nnx
+def test_rngs_for_the_call_are_not_advanced():
+    model, rngs = (
+        nnx.Sequential(nnx.Linear(16, 999, rngs=nnx.Rngs(0)), nnx.Dropout(0.5)),
+        nnx.Rngs(1),
+    )
+    assert jaxinit.diagnose(model, SMALL, rngs=rngs).rows[0].grad_std == pytest.approx(
+        2**0.5, rel=0.04
+    )
+    assert rngs.default.count[...] == 0

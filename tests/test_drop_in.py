@@ -1,5 +1,6 @@
 """The same names, arguments and weights as jax.nn.initializers."""
 
+import dataclasses
 import inspect
 
 import jax
@@ -96,3 +97,25 @@ def test_the_calls_dtype_wins():
     assert (init(KEY, (2,)).dtype, init(KEY, (2,), "float16").dtype) == ("bfloat16", "float16")
     with pytest.warns(UserWarning, match="jax_enable_x64"):
         assert init(KEY, (2,), np.float64).dtype == np.float32
+
+
+def test_a_users_subclass_and_config_work_as_with_jax():
+    @dataclasses.dataclass
+    class Fill(jaxinit.Initializer):
+        value: object
+
+        def __call__(self, key, shape, dtype=None, out_sharding=None):
+            return jax.numpy.full(shape, self.value, dtype)
+
+    assert [jaxinit.scaled(Fill(v), 2)(KEY, ()) for v in (1, 2)] == [2, 4]
+    assert isinstance(jaxinit.zeros, jaxinit.Initializer)
+    assert dataclasses.asdict(Fill(jaxinit.he_normal())) == {"value": jaxinit.he_normal()}
+
+
+@pytest.mark.parametrize("init", [jaxinit.ones, jaxinit.normal(), jaxinit.trunc_normal(a=-1)])
+def test_symbolic_shapes(init):
+    x = jax.ShapeDtypeStruct(jax.export.symbolic_shape("n, 4"), "float32")
+    exported = jax.export.export(jax.jit(lambda key, x: init(key, x.shape)))(KEY, x)
+    np.testing.assert_allclose(
+        exported.call(KEY, np.ones((3, 4), "f4")), init(KEY, (3, 4)), atol=1e-6
+    )

@@ -35,7 +35,8 @@ IN_THE_FACTORY = [
     (lambda: ji.variance_scaling(1, "fanin_", "gauss"), "Unknown distribution 'gauss'"),
     (lambda: ji.he_normal(mode="fan_inn"), "Did you mean 'fan_in'?"),
     (lambda: ji.he_normal(fan_in=0), "fan_in must be more than 0"),
-    (lambda: ji.he_normal(0.5), "in_axis must be an integer"),
+    (lambda: ji.xavier_uniform(1.0), "in_axis must be an integer"),
+    (lambda: ji.gain(jax.nn.softmax), "must work elementwise"),
     (lambda: ji.normal(dtype=int), "dtype must be floating point"),
     (lambda: ji.get("he_nromal"), "Did you mean 'he_normal'?"),
     (lambda: ji.get("normal", std=1), "It takes stddev, dtype, mean"),
@@ -79,7 +80,7 @@ IN_THE_CALL = [
     (ji.blocks(ji.ones, 4), KEY, (6,), None, "a size that 4 divides"),
     (ji.sparse(0.9), KEY, (4, 2), None, "would zero all"),
     (ji.trunc_normal(a=3.001, b=3.002), KEY, (2,), jnp.bfloat16, "too fine for bfloat16"),
-    (ji.trunc_normal(a=8, b=9, method="clamp"), KEY, (2,), None, "too fine for float32"),
+    (ji.trunc_normal(a=6, b=8, method="clamp"), KEY, (2,), None, "would be constant"),
     (ji.normal(1e-3, mean=1), KEY, (2,), jnp.bfloat16, "too fine for bfloat16"),
     (ji.normal(1e-3, mean=100), KEY, (2,), jnp.float16, "too fine for float16"),
     (ji.normal(5e-4), KEY, (2,), E4M3, "too fine for float8_e4m3fn"),
@@ -89,6 +90,7 @@ IN_THE_CALL = [
     (ji.normal(2e4), KEY, (2,), np.float16, "overflows float16"),
     (ji.constant(1e5), KEY, (2,), np.float16, "float16 cannot hold"),
     (ji.constant(1e-9), KEY, (2,), np.float16, "float16 cannot hold"),
+    (ji.constant(1e6), KEY, (2,), jnp.float4_e2m1fn, "float4_e2m1fn cannot hold"),
     (ji.constant(0.5), KEY, (2,), np.int32, "int32 cannot hold"),
 ]
 

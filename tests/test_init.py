@@ -359,3 +359,17 @@ def test_two_hosts_give_one_hosts_weights():
         for host in hosts:
             host.kill()
     assert all("shards match" in output for output in outputs), outputs
+
+
+def test_a_dict_of_inputs_keeps_its_order():
+    module = Module(lambda m, x: [nn.Dense(3)(value) for value in x.values()])
+    expected = module.init(KEY, {"text": X, "image": X.T})
+    for text in (X, SHAPE):
+        assert_same_trees(jaxinit.init(module, KEY, {"text": text, "image": X.T}), expected)
+
+
+@needs_nnx
+def test_an_rngs_argument_advances():
+    rngs = nnx.Rngs(0)
+    first, second = (jaxinit.init(lambda _, r: nnx.Linear(3, 3, rngs=r), KEY, rngs) for _ in "ab")
+    assert not np.allclose(first.kernel[...], second.kernel[...])

@@ -131,3 +131,23 @@ def test_bad_out_shardings():
         linen(LECUN, out_shardings={"weights": None})
     with pytest.raises(TypeError, match="must hold shardings"):
         linen(LECUN, out_shardings="x")
+
+
+def test_a_stacks_axis_name_need_not_be_in_the_mesh():
+    def body(m, x):
+        return nn.Dense(32, kernel_init=nn.with_partitioning(LECUN, (None, "x")))(x)
+
+    axes = {"variable_axes": {"params": 0}, "split_rngs": {"params": True}}
+    stack = nn.vmap(Module, **axes, metadata_params={nn.PARTITION_NAME: "layers"})(body)
+    with jax.set_mesh(mesh_of(AUTO)):
+        variables = jaxinit.init(stack, jax.random.key(0), jnp.ones((3, 8)))
+    assert params_of(variables)["Dense_0/kernel"].addressable_shards[0].data.shape == (3, 8, 16)
+
+
+@needs_nnx
+def test_reinit_of_an_abstract_model_is_sharded():
+    init = nnx.with_partitioning(LECUN, (None, "x"))
+    with jax.set_mesh(mesh_of(AUTO)):
+        model = nnx.eval_shape(lambda: nnx.Linear(*SHAPE, kernel_init=init, rngs=nnx.Rngs(0)))
+        kernel = jaxinit.reinit(model, jax.random.key(0), scheme="pytorch").kernel.get_value()
+    assert kernel.addressable_shards[0].data.shape == (32, 24)

@@ -54,6 +54,8 @@ def test_equality_is_by_value():
         jaxinit.constant(jnp.array([0.1, np.inf], jnp.bfloat16)),
         jaxinit.constant(1 + 2j, np.complex64),
         jaxinit.constant(float("nan")),
+        jaxinit.normal(0.1, float),
+        jaxinit.blocks(jaxinit.normal(std) for std in (1, 2)),
         jaxinit.normal(jnp.array([0.1, 0.2]), jnp.bfloat16, mean=[1, 2]),
         jaxinit.he_normal(in_axis=-2, gain="gelu"),
         jaxinit.blocks([jax.nn.initializers.zeros, jaxinit.scaled(jaxinit.orthogonal(), 2)]),
@@ -93,3 +95,16 @@ assert "flax.nnx" not in sys.modules
 """
     result = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
     assert result.returncode == 0, result.stderr
+
+
+def test_a_factory_that_reads_new_data_gives_new_weights():
+    stored = []
+
+    @jaxinit.register("latest")
+    def latest():
+        value = stored[-1]
+        return lambda key, shape, dtype=jnp.float16: jnp.full(shape, value, dtype)
+
+    for value in (1, 2):
+        stored.append(value)
+        np.testing.assert_array_equal(latest()(KEY, (1,)), np.float16([value]), strict=True)

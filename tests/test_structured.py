@@ -192,3 +192,15 @@ def test_bilinear_upsampling_equals_resize(api, factors):
     inside = (0, *(slice(f // 2, 4 * f - f // 2) for f in factors))
     assert y.shape == expected.shape
     np.testing.assert_allclose(f64(y)[inside], f64(expected)[inside], atol=1e-5)
+
+
+def test_jaxs_initializers_inside_ours_are_drawn_wide_and_keep_their_dtype():
+    w = jaxinit.blocks(jax.nn.initializers.normal(1, jnp.bfloat16), 2)(KEY, (512, 512))
+    assert w.dtype == jnp.bfloat16 and len(np.unique(f64(w))) > 2000
+
+
+def test_an_array_of_factors_over_blocks():
+    init, factors = jaxinit.blocks(jaxinit.orthogonal(), 2), np.arange(4.0)
+    np.testing.assert_allclose(
+        jaxinit.scaled(init, factors)(KEY, (4, 4)), f64(init(KEY, (4, 4))) * factors, atol=1e-6
+    )

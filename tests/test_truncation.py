@@ -188,3 +188,9 @@ def test_a_new_mean_scale_or_window_compiles_nothing():
         for a, b in [(-2, 2), (-3, 1), (-9, -7)]:
             window(a, b, mean=3, std=0.37)(KEY, (3, 11))
     assert not seen
+
+
+def test_the_gradient_of_a_bound_on_the_mean():
+    ours = jax.grad(lambda a: window(a, 3.0)(KEY, (50,)).sum())(0.0)
+    theirs = jax.grad(lambda a: jax.random.truncated_normal(KEY, a, 3.0, (50,)).sum())(0.0)
+    np.testing.assert_allclose(ours, theirs, rtol=1e-4)

@@ -173,3 +173,18 @@ def test_bad_arguments():
         with_init(nn.Dense(3), "Xavier")
     with pytest.raises(ValueError, match="Did you mean 'xavier'"):
         with_init(nn.Dense, "Xavir")
+
+
+def test_schemes_nest():
+    Dense = with_init(with_init(nn.Dense, SEVENS), Rule("ones", role="kernel"))
+    params = params_of(Dense(3).init(KEY, X))
+    assert (params["kernel"] == 1).all() and (params["bias"] == 7).all()
+
+
+@pytest.mark.parametrize("api", APIS)
+def test_a_wrapper_of_given_layers_is_refused(api):
+    with pytest.raises(ValueError, match="no parameters of its own"):
+        if api == "linen":
+            nn.Sequential([lambda x: with_init(nn.RNN, "keras")(nn.GRUCell(3))(x)]).init(KEY, X)
+        else:
+            with_init(nnx.Sequential, "keras")(nnx.Linear(3, 3, rngs=nnx.Rngs(0)))

@@ -20,7 +20,9 @@ def together(request: Request, *values: Number) -> list[Any]:
     request.need_broadcast(*arrays)
     if is_traced(*values):
         real = jnp.finfo(wide(request.dtype)).dtype
-        return list(jnp.broadcast_arrays(*(jnp.asarray(value, real) for value in values)))
+        # Under vmap on an explicit mesh, all must be batched alike. This is 0 unless one is NaN.
+        zero = sum((value != value).any().astype(real) for value in values if is_traced(value))
+        return list(jnp.broadcast_arrays(*(jnp.asarray(value, real) + zero for value in values)))
     return list(np.broadcast_arrays(*values)) if arrays else list(map(np.float64, values))
 
 
@@ -116,3 +118,17 @@ def _finish(
         return values.astype(dtype) * scale.astype(dtype) + shift.astype(dtype)
     values = lax.add(lax.mul(values, scale), shift)
     return (lax.min(lax.max(values, floor), ceiling) if bounded else values).astype(dtype)
+
+
+def multiplied(inner: Program, request: Request) -> Program:
+    """Apply the request's factor to values whose range is not known, and round them."""
+    request.need_broadcast(request.factor)
+    factor = request.factor if request.is_scaled else None
+    return Program.of(_multiply, inner, factor, random=inner.random, dtype=request.dtype)
+
+
+def _multiply(key: Array, inner: Program, factor: Array | None, *, dtype: np.dtype) -> Array:
+    values = inner(key)
+    if factor is not None:
+        values = values * jnp.broadcast_to(factor, values.shape).astype(values.dtype)
+    return values.astype(dtype)

@@ -101,7 +101,8 @@ def positive(name: str, value: Any) -> Number:
 def integer(name: str, value: Any, minimum: int | None = None) -> int:
     try:
         whole = int(value)
-        if whole != float(value):
+        # A float where an axis belongs is a gain, in the place that PyTorch has for it.
+        if whole != float(value) or (isinstance(value, float) and name.endswith("axis")):
             raise ValueError
     except (TypeError, ValueError, OverflowError):
         raise TypeError(f"{name} must be an integer, got {value!r}.") from None
@@ -136,13 +137,20 @@ def axis_in(name: str, axis: int, shape: Shape) -> int:
 
 
 def as_shape(shape: Any) -> Shape:
+    """Return a tuple of integers or, under `jax.export`, symbolic sizes."""
     try:
-        sizes = tuple(map(operator.index, shape if np.iterable(shape) else [shape]))
+        given = shape if np.iterable(shape) else [shape]
+        sizes = tuple([n if type(n) is int else _size(n) for n in given])
     except TypeError:
         raise TypeError(f"shape must be a tuple of fixed integers, got {shape!r}.") from None
-    if min(sizes, default=0) < 0:
-        raise ValueError(f"shape must not have a negative size, got {sizes}.")
+    for size in sizes:
+        if type(size) is int and size < 0:
+            raise ValueError(f"shape must not have a negative size, got {sizes}.")
     return sizes
+
+
+def _size(size: Any) -> Any:
+    return size if jax.export.is_symbolic_dim(size) else operator.index(size)
 
 
 def as_dtype(dtype: DType, *, inexact: bool = True, meant: str = "") -> np.dtype | None:

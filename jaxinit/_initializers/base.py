@@ -23,8 +23,17 @@ _MISSING: Any = object()
 
 @dataclass_transform(frozen_default=True, eq_default=False, field_specifiers=(dataclasses.field,))
 def value(cls: _Class) -> _Class:
-    """Make an initializer class a frozen dataclass that keeps `Initializer`'s equality and repr."""
-    dataclasses.dataclass(cls, frozen=True, eq=False, repr=False)
+    """Make an initializer class a frozen dataclass that keeps `Initializer`'s equality and repr.
+
+    It does not show as one, or `dataclasses.asdict` of a user's config would take it apart.
+    """
+    base: Any = cls.__base__
+    if base is not object:
+        base.__dataclass_fields__ = base._declared
+    made: Any = dataclasses.dataclass(cls, frozen=True, eq=False, repr=False)
+    made._declared = made.__dataclass_fields__
+    for each in {made, base} - {object}:
+        del each.__dataclass_fields__
     return cls
 
 
@@ -33,7 +42,8 @@ class Initializer:
     """A pure function `(key, shape, dtype=None, out_sharding=None) -> array`, as a value.
 
     It is immutable, compares and hashes by what it draws, pickles, and is jit-compiled when called
-    directly. The factories, such as `trunc_normal`, make them.
+    directly. The factories, such as `trunc_normal`, make them. The public name
+    `jaxinit.Initializer` is JAX's protocol, which this meets and which users may subclass.
 
     Example:
         >>> init = jaxinit.trunc_normal(std=0.02)
@@ -47,6 +57,7 @@ class Initializer:
 
     call: ClassVar[Call | None] = None  # the registry sets it on each instance
     any_dtype: ClassVar[bool] = False
+    _declared: ClassVar[dict[str, dataclasses.Field[Any]]]
 
     def program(self, request: Request) -> Program:
         """Check the request, and return the program that draws it. The shape is not empty."""
@@ -112,12 +123,18 @@ class Initializer:
 
     def made_by(self, call: Call) -> "Initializer":
         """A copy that remembers the call."""
-        copy = dataclasses.replace(self)
-        vars(copy)["call"] = call
+        copy = object.__new__(type(self))
+        vars(copy).update(self._state(), call=call, __name__=call.name)
         return copy
 
+    def _state(self) -> dict[str, Any]:
+        own = vars(self)
+        return {name: own[name] for name in self._declared if name in own and name != "call"}
+
     def _fields(self) -> tuple[Any, ...]:
-        return tuple(getattr(self, f.name) for f in dataclasses.fields(self) if f.compare)
+        """The values that decide equality, with the dtype first."""
+        state = self._state()
+        return tuple(value for name, value in state.items() if self._declared[name].compare)
 
     @cached_property
     def _programs(self) -> dict[Any, Program]:
@@ -142,8 +159,7 @@ class Initializer:
     def __reduce__(self) -> tuple[Any, ...]:
         if self.call is not None:
             return Call.replay, (self.call,)
-        fields = {f.name: getattr(self, f.name) for f in dataclasses.fields(self)}
-        return object.__new__, (type(self),), fields
+        return object.__new__, (type(self),), self._state()
 
 
 def _empty(_: None, *, shape: Shape, dtype: np.dtype) -> Array:

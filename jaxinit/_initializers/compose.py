@@ -5,15 +5,18 @@ from collections.abc import Mapping, Sequence
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 
-from jaxinit._initializers.affine import together
+from jaxinit._initializers.affine import multiplied, together
 from jaxinit._initializers.arguments import Number, axis_in, integer, is_sequence, number
 from jaxinit._initializers.base import Initializer, value
+from jaxinit._initializers.laws import Elementwise
 from jaxinit._initializers.registry import InitializerLike, as_initializer, register
 from jaxinit._initializers.request import Request
 from jaxinit._initializers.views import rearranged, stacked
 from jaxinit._sampling.program import Program
+from jaxinit._sampling.rounding import wide
 
 
 @value
@@ -59,7 +62,12 @@ class Scaled(Initializer):
     factor: Number
 
     def program(self, request: Request) -> Program:
-        return self.init.plan(self.inner(request))
+        inner = self.inner(request)
+        if np.ndim(inner.factor) and not isinstance(self.init, Elementwise):
+            # A structured draw is made of parts, which an array of factors does not fit.
+            unscaled = dataclasses.replace(request, dtype=wide(request.dtype), factor=1.0)
+            return multiplied(self.init.plan(unscaled), inner)
+        return self.init.plan(inner)
 
     def inner(self, request: Request) -> Request:
         """The request for the inner initializer, which scales before it rounds."""

@@ -40,11 +40,13 @@ class Call:
 def _is_dtype(value: Any) -> bool:
     if isinstance(value, type) and issubclass(value, np.generic):
         return True
-    return isinstance(value, np.dtype | type(jnp.float32)) or value in (float, complex, int, bool)
+    return isinstance(value, np.dtype | type(jnp.float32)) or value in (complex, int, bool)
 
 
 def record(value: Any) -> Any:
     """Return a copy of an argument that later changes to the original do not reach."""
+    if value is float:  # as a dtype, it means the default
+        return None
     if isinstance(value, list | tuple | range):
         return tuple(map(record, value))
     if isinstance(value, dict):

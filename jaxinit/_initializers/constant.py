@@ -24,7 +24,7 @@ class Constant(Initializer):
     def program(self, request: Request) -> Program:
         request.need_broadcast(self.fill, request.factor)
         fill = self.fill
-        if is_traced(request.factor) or np.any(request.factor != 1):
+        if request.is_scaled:
             fill = fill * request.factor
         if not is_traced(fill):
             fill = self._rounded(np.asarray(fill), request.dtype)
@@ -38,6 +38,8 @@ class Constant(Initializer):
             rounded = kept.astype(dtype)
         if jnp.issubdtype(dtype, jnp.inexact):
             overflows = np.any(np.isfinite(rounded) != np.isfinite(exact))
+            # The smallest dtypes have no infinity, and saturate.
+            overflows |= np.any(np.isfinite(exact) & (abs(exact) / 2 > float(jnp.finfo(dtype).max)))
             vanishes = np.any(exact != 0) and not np.any(rounded != 0)
             lost = overflows or vanishes or (dtype.kind != "c" and np.any(exact.imag != 0))
         else:

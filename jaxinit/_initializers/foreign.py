@@ -1,20 +1,26 @@
 """Any JAX initializer, behind jaxinit's protocol."""
 
+import contextlib
 import dataclasses
+import inspect
 from collections.abc import Callable, Hashable
 from functools import lru_cache
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from jaxinit._initializers.affine import multiplied
+from jaxinit._initializers.arguments import as_dtype
 from jaxinit._initializers.base import Initializer, value
+from jaxinit._initializers.config import identity
 from jaxinit._initializers.request import Request
 from jaxinit._initializers.views import through_matrix
 from jaxinit._sampling.bits import Shape
 from jaxinit._sampling.program import Program
-from jaxinit._sampling.rounding import is_traced, wide
+from jaxinit._sampling.rounding import wide
 
 
 @value
@@ -26,24 +32,31 @@ class Foreign(Initializer):
 
     any_dtype = True
 
+    @classmethod
+    def of(cls, function: Callable[..., Any], same_as: Hashable = None) -> "Foreign":
+        """Wrap a function, keeping its own default dtype."""
+        dtype = None
+        with contextlib.suppress(KeyError, TypeError, ValueError):
+            default = inspect.signature(function).parameters["dtype"].default
+            if default is not inspect.Parameter.empty and default is not jnp.float_:
+                dtype = as_dtype(default, inexact=False)
+        return cls(function, same_as or identity(function), dtype=dtype)
+
     def program(self, request: Request) -> Program:
         if request.layer and request.layer.flattened:
             return through_matrix(request, self._program)
         return self._program(request)
 
     def _program(self, request: Request) -> Program:
-        factor = request.factor
-        plain = not is_traced(factor) and np.all(factor == 1)
-        drawn = request.dtype if plain else wide(request.dtype)
-        return Program.of(
-            _call,
-            None if plain else factor,
-            random=_inspect(self, request.shape, drawn),
-            init=self,
-            shape=request.shape,
-            drawn=drawn,
-            dtype=request.dtype,
-        )
+        # Compiled for this very function: an equal call of its factory may have read other data.
+        itself = Foreign(self.function, identity(self.function))
+        shape, dtype = request.shape, request.dtype
+        # JAX's samplers draw too few bits for a narrow dtype.
+        drawn = wide(dtype) if jnp.issubdtype(dtype, jnp.floating) else dtype
+        random = _inspect(itself, shape, drawn)
+        drawn = drawn if random or request.is_scaled else dtype
+        program = Program.of(_call, random=random, init=itself, shape=shape, dtype=drawn)
+        return multiplied(program, request)
 
     def __repr__(self) -> str:
         if self.call is not None:
@@ -64,10 +77,5 @@ def _inspect(init: Foreign, shape: Shape, dtype: np.dtype) -> bool:
     return any(operand is key for equation in closed.jaxpr.eqns for operand in equation.invars)
 
 
-def _call(
-    key: Array | None, factor: Any, *, init: Foreign, shape: Shape, drawn: np.dtype, dtype: np.dtype
-) -> Array:
-    values = jax.numpy.asarray(init.function(key, shape, drawn))
-    if factor is not None:
-        values = values.astype(drawn) * jax.numpy.broadcast_to(factor, shape).astype(drawn)
-    return values.astype(dtype)
+def _call(key: Array | None, *, init: Foreign, shape: Shape, dtype: np.dtype) -> Array:
+    return jnp.asarray(init.function(key, shape, dtype)).astype(dtype)

@@ -39,6 +39,8 @@ def gain(
         (1.5335, True)
     """
     pytorch = choice("convention", convention, ("variance", "pytorch")) == "pytorch"
+    if activation is jax.nn.leaky_relu:
+        activation = "leaky_relu"
     if pytorch:
         name = getattr(activation, "__name__", activation)
         activation = choice("activation in PyTorch's table", name, (*_PYTORCH, "leaky_relu"))
@@ -68,8 +70,9 @@ def _by_quadrature(activation: Callable[[Any], Any]) -> float:
     z = np.arange(-12 + step / 2, 12, step)
     with jax.core.eval_context():
         outputs = np.asarray(activation(jax.numpy.asarray(z)), np.float64)
-    if outputs.shape != z.shape:
-        raise ValueError(f"activation must work elementwise, but {activation!r} changed the shape.")
+        few = np.asarray(activation(jax.numpy.asarray(z[::-97])), np.float64)
+    if outputs.shape != z.shape or not np.allclose(outputs[::-97], few, 1e-4, 1e-6, True):
+        raise ValueError(f"activation must work elementwise, but {activation!r} does not.")
     power = float(np.sum(outputs**2 * np.exp(-z * z / 2))) * step / math.sqrt(math.tau)
     if not 0 < power < math.inf:
         raise ValueError(f"activation {activation!r} has no gain: E[f(z)²] is {power}.")

@@ -146,13 +146,17 @@ class Window(Law):
         known = not self.absolute and not is_traced(self.a, self.b)
         window = (mean, std, lower, upper) if not known else (0.0, 1.0, self.a, self.b)
         a, b = self.in_sigma(*window)
-        edge = namespace(a, b).clip(0.0, a, b)
+        edge = _nearest_zero(a, b)
         standard, arguments = self._method(a, b, edge, wide(request.dtype))
         spread = 1.0 if is_traced(a, b) else window_std(a, b, clamp=self.clamp)
         mean, std, a, b, edge = together(request, mean, std, a, b, edge)
 
         # An end draw stands for a half step of the uniform, not for a bound beyond its reach.
         reach = draws.normal_reach(wide(request.dtype))
+        if self.clamp and namespace(edge) is np and np.any((abs(edge) >= reach) & (std > 0)):
+            raise ValueError(
+                f"{who} would be constant: no draw reaches {reach:.1f}σ. Use method='exact'."
+            )
         reach = xp.where(edge == 0, reach, xp.hypot(edge, reach + 0.4))
         low, high = mean + std * xp.maximum(a, -reach), mean + std * xp.minimum(b, reach)
         if self.absolute:
@@ -194,6 +198,12 @@ class Window(Law):
         return self.mean + self.a * self.std, self.mean + self.b * self.std
 
 
+def _nearest_zero(a: Any, b: Any) -> Any:
+    # Not `clip`, whose derivative is a half where a bound is 0.
+    xp = namespace(a, b)
+    return xp.where(a > 0, a, xp.where(b < 0, b, xp.zeros_like(b)))
+
+
 @cache
 def _quadrature() -> tuple[np.ndarray, np.ndarray]:
     nodes, weights = np.polynomial.legendre.leggauss(64)
@@ -219,7 +229,7 @@ def _window_std(a: Any, b: Any, clamp: bool) -> Any:
     nodes, weights = (xp.asarray(x).reshape((1,) * (a.ndim - 1) + (-1,)) for x in _quadrature())
     if xp is jnp:
         a, b, nodes, weights = (x.astype(jnp.result_type(a, b)) for x in (a, b, nodes, weights))
-    edge = xp.zeros_like(a) if clamp else xp.clip(0.0, a, b)
+    edge = xp.zeros_like(a) if clamp else _nearest_zero(a, b)
     span = _NEGLIGIBLE**2 / (abs(edge) + xp.hypot(edge, _NEGLIGIBLE))
     start, end = xp.clip(a - edge, -span, span), xp.clip(b - edge, -span, span)
     pieces = [(-span, start), (start, end), (end, span)] if clamp else [(start, end)]

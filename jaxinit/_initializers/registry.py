@@ -2,7 +2,7 @@
 
 import functools
 import inspect
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any, ParamSpec
 
 import jax
@@ -50,12 +50,15 @@ def register(
                     f"{name} makes an initializer, but was called as one, with a key and a shape. "
                     f"Write kernel_init={name}(), with the parentheses."
                 )
-            options = {k: _own(v) for k, v in bind(*args, **kwargs).items()}
-            init = function(*args, **kwargs)
+            given = [tuple(a) if isinstance(a, Iterator) else a for a in (*args, *kwargs.values())]
+            positional: Any = given[: len(args)]
+            named: Any = dict(zip(kwargs, given[len(args) :], strict=True))
+            options = {k: _own(v) for k, v in bind(*positional, **named).items()}
+            init = function(*positional, **named)
             if not callable(init):
                 raise TypeError(f"{name} must return a function (key, shape, dtype), got {init!r}.")
             if not isinstance(init, Initializer):
-                init = Foreign(init, (function, identity(options)))
+                init = Foreign.of(init, (function, identity(options)))
             return init.made_by(Call(name, factory, options))
 
         for each in (name, *aliases):
@@ -162,4 +165,4 @@ def as_initializer(argument: str, init: InitializerLike) -> Initializer:
     name = getattr(init, "__name__", "")
     if init in _FACTORIES.values() or init is getattr(jax.nn.initializers, name, None):
         raise TypeError(f"{argument} got the factory {name}. Write {name}(), with the parentheses.")
-    return Foreign(init, identity(init))
+    return Foreign.of(init)

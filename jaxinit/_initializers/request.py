@@ -7,6 +7,7 @@ import numpy as np
 
 from jaxinit._initializers.arguments import Number
 from jaxinit._sampling.bits import Shape
+from jaxinit._sampling.rounding import is_traced
 
 
 @dataclasses.dataclass(frozen=True)
@@ -54,6 +55,10 @@ class Request:
     dtype: np.dtype
     layer: Geometry | None = None
     factor: Number = 1.0
+
+    @property
+    def is_scaled(self) -> bool:
+        return is_traced(self.factor) or bool(np.any(self.factor != 1))
 
     def split(self, axis: int, count: int) -> "Request":
         """The request for one of `count` equal parts along an axis."""

@@ -1,5 +1,6 @@
 """`init`: a model's own initialization, much sooner."""
 
+import functools
 from typing import Any
 
 import jax
@@ -13,7 +14,7 @@ from jaxinit._model.parameters import Parameter
 from jaxinit._model.rules import Scheme, Steps, as_steps
 from jaxinit._model.runner import Runner
 from jaxinit._model.tracing import Traced
-from jaxinit._model.trees import Flat, nnx_types, placement
+from jaxinit._model.trees import Flat, nnx_types, placement, substituted
 
 
 def init(
@@ -56,16 +57,15 @@ def init(
     with Runner() as runner:
         if explicit := meshes.explicit_mesh():
             auto = meshes.automatic(explicit)
-            on_auto = jax.tree.map(
-                lambda leaf: meshes.moved(leaf, explicit, auto),
-                (key, inputs, kwargs, out_shardings),
-            )
+            relabel = functools.partial(meshes.moved, source=explicit, target=auto)
+            on_auto = substituted((key, inputs, kwargs), (jax.Array, jax.ShapeDtypeStruct), relabel)
+            placed = jax.tree.map(relabel, out_shardings)
             with jax.set_mesh(auto):
                 try:
-                    traced = trace_model(model, *on_auto[:3], read=bool(steps))
+                    traced = trace_model(model, *on_auto, read=bool(steps))
                 except Exception:
                     traced = None  # the model needs its explicit axes, or fails again below
-                flat = traced and _fill(*traced, on_auto[0], steps, on_auto[3], stack_axis, runner)
+                flat = traced and _fill(*traced, on_auto[0], steps, placed, stack_axis, runner)
             if flat:
                 for index, leaf in enumerate(flat.leaves):
                     flat.leaves[index] = meshes.moved(leaf, auto, explicit)

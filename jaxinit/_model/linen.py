@@ -9,7 +9,7 @@ from typing import Any, TypeVar
 import flax.linen as nn
 import jax
 import numpy as np
-from jax.sharding import NamedSharding
+from jax.sharding import NamedSharding, PartitionSpec
 
 from jaxinit._model.parameters import Found, Path
 from jaxinit._model.tracing import Traced, trace
@@ -156,9 +156,14 @@ def shardings(outline: Any) -> dict[int, Any]:
     has_mesh = not jax.sharding.get_abstract_mesh().empty
     for box in jax.tree.leaves(outline, is_leaf=is_box):
         if isinstance(box, nn.Partitioned) and (has_mesh or box.mesh is not None):
-            spec: Any = box.get_partition_spec()
-            if isinstance(box, nn.LogicallyPartitioned):
-                spec = nn.logical_to_mesh_axes(box.names, box.rules)
+            mesh = box.mesh or jax.sharding.get_abstract_mesh()
+            spec: Any = nn.logical_to_mesh_axes(box.names, getattr(box, "rules", None))
+            if not isinstance(box, nn.LogicallyPartitioned):
+                # Flax itself never resolves the name that scan or vmap gives its axis.
+                pairs = zip(box.names, spec, strict=True)
+                spec = PartitionSpec(
+                    *(a if not isinstance(a, str) or a in mesh.axis_names else b for a, b in pairs)
+                )
             sharding = spec if box.mesh is None else NamedSharding(box.mesh, spec)
             wanted |= {slot.index: sharding for slot in jax.tree.leaves(box)}
     return wanted

@@ -102,8 +102,19 @@ def describe_parameters(found: Sequence[Found]) -> list[Parameter]:
     """Describe what a reader found."""
     read: dict[int, Any] = {}
     parameters = [_describe(item, read) for item in found]
+    stacks = {
+        (path, parameter.copies)
+        for item, parameter in zip(found, parameters, strict=True)
+        for path, _ in item.modules
+        if parameter.stacks != ((),)
+    }
     layers = defaultdict(list)
-    for position, parameter in enumerate(parameters):
+    for position, (item, parameter) in enumerate(zip(found, parameters, strict=True)):
+        unseen = parameter.layer == "custom" and item.layer_shape is None and item.modules
+        if unseen and any((item.modules[-1][0], size) in stacks for size in item.shape):
+            # Beside a stack of this size, what looks like a matrix may be a stack of vectors.
+            unknown = _sizes(Layout(parameter.role), item.shape, 1, transposed=False)
+            parameters[position] = dataclasses.replace(parameter, **unknown)
         layers[parameter.layer_path, parameter.layer].append(position)
     for positions in layers.values():
         together = _complete([parameters[position] for position in positions])
@@ -148,8 +159,9 @@ def _describe(found: Found, read: dict[int, Any]) -> Parameter:
     known = (getattr(layout, "shape", None), found.layer_shape, found.shape)
     shape = tuple(next(shape for shape in known if shape is not None))
     stacks = _stacks(found.shape, shape)
-    if not stacks:  # a subclass or a transform has reshaped it
-        shape, stacks, layout = found.shape, ((),), layout and Layout(layout.role)
+    if not stacks:  # it was resized, which keeps its layout, or reshaped, which does not
+        layout = layout and (layout if len(shape) == len(found.shape) else Layout(layout.role))
+        shape, stacks = found.shape, ((),)
     if layout is None:
         role = found.path[-1] if found.path and found.path[-1] in ROLES else "other"
         # Of a user's own parameter, only a matrix has a layout that Flax's layers all agree on.

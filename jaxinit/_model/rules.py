@@ -218,6 +218,13 @@ def assign(
             if init is not None and path not in first:
                 first[path] = position, as_initializer(f"{step}'s choice for {path}", init)
 
+    only_custom = {parameter.layer for parameter in parameters} == {"custom"}
+    if steps and only_custom and not first and not partial:
+        raise NoMatchError(
+            f"{list(steps)} would change nothing, because jaxinit knows none of this model's "
+            f"layers: {nearest((), parameters)}. Use Rule(init, path=...), or register_layer."
+        )
+
     weights = defaultdict(list)
     for parameter in parameters:
         if parameter.path in first:

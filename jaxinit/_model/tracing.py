@@ -10,7 +10,7 @@ from typing import Any
 
 import jax
 
-from jaxinit._model.trees import Flat
+from jaxinit._model.trees import Flat, substituted
 from jaxinit._sampling.rounding import is_traced
 
 
@@ -35,31 +35,35 @@ def trace(
     Everything else stays as it is, so NumPy inputs and flags behave as in a direct call. The first
     attempt runs in `context`.
     """
-    leaves, structure = jax.tree.flatten((key, *rest))
-    abstract = [i for i, leaf in enumerate(leaves) if isinstance(leaf, jax.ShapeDtypeStruct)]
-    keys = [i for i, leaf in enumerate(jax.tree.leaves(key)) if isinstance(leaf, jax.Array)]
-    positions = sorted({*keys, *abstract})
+    arguments: list[Any] = []
+
+    def with_values(replace: Callable[[Any], Any]) -> tuple[Any, ...]:
+        keys = substituted(key, (jax.Array, jax.ShapeDtypeStruct), replace)
+        return keys, *substituted(rest, (jax.ShapeDtypeStruct,), replace)
+
+    def collect(leaf: Any) -> Any:
+        arguments.append(leaf)
+        return leaf
+
+    with_values(collect)
 
     def attempt(context: Callable[[], Any]) -> Traced:
         outcome: list[Any] = []
 
         def outputs(*tracers: Any) -> list[Any]:
-            given = dict(zip(positions, tracers, strict=True))
-            arguments = jax.tree.unflatten(
-                structure, [given.get(i, x) for i, x in enumerate(leaves)]
-            )
+            remaining = iter(tracers)
+            given = with_values(lambda _: next(remaining))
             with context():
-                flat = Flat.of(function(*arguments))
+                flat = Flat.of(function(*given))
             pending = {i: leaf for i, leaf in enumerate(flat.leaves) if is_traced(leaf)}
             shapes = {i: jax.ShapeDtypeStruct(x.shape, x.dtype) for i, x in pending.items()}
             outcome.extend([flat.updated(shapes), tuple(pending)])
             return list(pending.values())
 
-        arguments = tuple(leaves[i] for i in positions)
         jaxpr = jax.make_jaxpr(outputs)(*arguments)
         if _holds_tracer(outcome[0]):
             raise TypeError("The model keeps an array outside its leaves, as in a closure.")
-        return Traced(outcome[0], outcome[1], jaxpr, arguments)
+        return Traced(outcome[0], outcome[1], jaxpr, tuple(arguments))
 
     # The second way runs whatever does not depend on the key, as in `float(jnp.linspace(...)[i])`.
     errors = []
@@ -68,7 +72,7 @@ def trace(
             return attempt(way)
         except Exception as error:
             errors.append(error)
-    if abstract:
+    if any(isinstance(argument, jax.ShapeDtypeStruct) for argument in arguments):
         errors[0].add_note("jaxinit traced the model because an input is a jax.ShapeDtypeStruct.")
         raise errors[0]
     # If the model itself is at fault, its own error comes from here.

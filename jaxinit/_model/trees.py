@@ -1,6 +1,7 @@
 """A model as a flat list of leaves, whichever library made it."""
 
 import dataclasses
+import operator
 import sys
 from collections.abc import Callable, Mapping
 from typing import Any
@@ -26,6 +27,27 @@ def holds_nnx(model: Any) -> bool:
     types = nnx_types()
     leaves = jax.tree.leaves(model, is_leaf=lambda node: isinstance(node, types))
     return any(isinstance(leaf, types) for leaf in leaves)
+
+
+def substituted(value: Any, kinds: tuple[type, ...], replace: Callable[[Any], Any]) -> Any:
+    """Replace some kinds of leaf in a user's arguments, and disturb nothing else.
+
+    Unlike `jax.tree.map`, this keeps a dict's order, which may be the order of a model's layers,
+    and does not copy an nnx object, whose state the model may advance.
+    """
+    if isinstance(value, kinds):
+        return replace(value)
+    if type(value) in (dict, list, tuple):
+        old = list(value.values() if type(value) is dict else value)
+        new = [substituted(item, kinds, replace) for item in old]
+        if all(map(operator.is_, new, old)):
+            return value
+        return type(value)(zip(value, new, strict=True) if type(value) is dict else new)
+    types = nnx_types()
+    leaves, structure = jax.tree.flatten(value, is_leaf=lambda node: isinstance(node, types))
+    if not any(isinstance(leaf, kinds) for leaf in leaves):
+        return value
+    return jax.tree.unflatten(structure, substituted(leaves, kinds, replace))
 
 
 @dataclasses.dataclass(frozen=True)
@@ -81,10 +103,12 @@ class Slot:
 
 def placement(leaf: Any) -> Any:
     """The sharding that a leaf's replacement must have, or None if it is free."""
-    if is_traced(leaf):
-        sharding = jax.typeof(leaf).sharding
+    if not is_traced(leaf) and not isinstance(leaf, jax.ShapeDtypeStruct):
+        return leaf.sharding if getattr(leaf, "committed", False) else None
+    sharding: Any = jax.typeof(leaf).sharding if is_traced(leaf) else leaf.sharding
+    if isinstance(getattr(sharding, "mesh", None), jax.sharding.AbstractMesh):
         return sharding.spec if any(sharding.spec) else None
-    return leaf.sharding if getattr(leaf, "committed", False) else None
+    return sharding
 
 
 def path_names(keys: Any) -> tuple[str, ...]:

@@ -1,22 +1,24 @@
 """`with_init`: a layer class that initializes itself by a scheme."""
 
 import copyreg
+import dataclasses
 import functools
 import inspect
 import sys
 from collections.abc import Callable, Hashable, Mapping
-from typing import Any, TypeVar, cast
+from typing import Any, NoReturn, TypeVar, cast
+
+import jax
 
 from jaxinit._model.core import params_key, plan
 from jaxinit._model.models import parameters_of
 from jaxinit._model.parameters import describe_parameters
 from jaxinit._model.reinit import redrawn
-from jaxinit._model.rules import Scheme, Steps, as_steps
-from jaxinit._model.trees import Flat, nnx_types
+from jaxinit._model.rules import NoMatchError, Scheme, Steps, as_steps
+from jaxinit._model.trees import Flat, is_linen, nnx_types
 
 _Layer = TypeVar("_Layer", bound=type)
 _ORIGIN = "_jaxinit_origin"
-_BUSY = "_jaxinit_busy"
 
 
 def with_init(layer: _Layer, scheme: Scheme) -> _Layer:
@@ -86,7 +88,11 @@ def _nnx_methods(layer: type, steps: Steps) -> dict[str, Any]:
         given = {id(node) for _, node, _ in walk((args, tuple(kwargs.values())))}
         own = {"/".join(path): node for path, node, _ in walk(self) if id(node) not in given}
         flat = Flat.of(self)
-        draws = plan([p for p in parameters_of(flat) if p.path in own], steps)
+        every = parameters_of(flat)
+        parameters = [parameter for parameter in every if parameter.path in own]
+        if every and not parameters:
+            _refuse_wrapper(self)
+        draws = plan(parameters, steps)
         random = any(draw.program.random for draw in draws)
         if random and rngs is None:
             raise TypeError(
@@ -112,18 +118,32 @@ def _linen_methods(layer: type, steps: Steps) -> dict[str, Any]:
     }
 
 
+def _busy_flag(steps: Steps) -> str:
+    """Marks a module inside its outermost call. Each scheme has its own, so that they can nest."""
+    return f"_jaxinit_busy_{id(steps)}"
+
+
+def _refuse_wrapper(layer: Any) -> NoReturn:
+    raise NoMatchError(
+        f"{type(layer).__name__} from with_init has no parameters of its own, only layers that it "
+        "was given. Use with_init on the classes of those layers."
+    )
+
+
 def _initializing_first(method: Callable[..., Any], steps: Steps, *, whole: bool) -> Any:
+    busy = _busy_flag(steps)
+
     @functools.wraps(method)
     def wrapper(self: Any, *args: Any, **kwargs: Any) -> Any:
         may_initialize = self.scope is not None and self.is_mutable_collection("params")
-        if not may_initialize or not self.has_rng("params") or _BUSY in vars(self):
+        if not may_initialize or not self.has_rng("params") or busy in vars(self):
             return method(self, *args, **kwargs)
         _make_parameters(self, lambda probe: method(probe, *args, **kwargs), steps, whole)
-        vars(self)[_BUSY] = True
+        vars(self)[busy] = True
         try:
             return method(self, *args, **kwargs)
         finally:
-            del vars(self)[_BUSY]
+            del vars(self)[busy]
 
     return wrapper
 
@@ -136,7 +156,7 @@ def _make_parameters(module: Any, call: Callable[[Any], Any], steps: Steps, whol
 
     def run() -> Flat:
         probe = module.clone(parent=module.scope.rewound())
-        vars(probe)[_BUSY] = True
+        vars(probe)[_busy_flag(steps)] = True
         call(probe)
         for name, collection in module.variables.items():
             if name != "params" and module.is_mutable_collection(name):
@@ -145,6 +165,9 @@ def _make_parameters(module: Any, call: Callable[[Any], Any], steps: Steps, whol
         return Flat.of(module.variables.get("params", {}))
 
     flat, found = observe(run, Flat.outline, module.path)
+    fields = [getattr(module, f.name) for f in dataclasses.fields(module) if f.name != "parent"]
+    if whole and not found and any(map(is_linen, jax.tree.leaves(fields))):
+        _refuse_wrapper(module)
     old = leaves_by_path(before.get("params", {}))
     new = {item.index for item in found if item.path not in old}
     # Another method than __call__ may make only some of the parameters that the scheme is for.

@@ -10,7 +10,7 @@ import numpy as np
 
 from jaxinit._initializers.arguments import number
 from jaxinit._initializers.normal import normal
-from jaxinit._model.trees import holds_nnx, is_linen
+from jaxinit._model.trees import Flat, holds_nnx, is_linen
 from jaxinit._report import marks
 from jaxinit._report.report import Report
 from jaxinit._report.verdict import find_problems
@@ -57,7 +57,7 @@ def diagnose(
         raise ValueError(f"limit must be more than 1, got {limit}.")
     if not (is_linen(model) or (holds_nnx(model) and callable(model))):
         raise TypeError(
-            f"diagnose needs a linen module or an nnx model, got {type(model).__name__}."
+            f"diagnose needs a linen module or a callable nnx model, got {type(model).__name__}."
         )
     if is_linen(model) == (variables is None):
         raise TypeError("diagnose needs variables= for a linen module, and none for an nnx model.")
@@ -66,20 +66,28 @@ def diagnose(
     root = jax.random.key(0) if key is None else typed_key(key)
     layers: set[str] = set()
 
-    def objective() -> Any:
+    flat = Flat.of(variables if is_linen(model) else model)
+    arrays = {i: x for i, x in enumerate(flat.leaves) if isinstance(x, jax.Array | np.ndarray)}
+
+    def objective(root: Any, arrays: dict[int, Any]) -> Any:
         # Folded in, so that an input drawn with the same key is not also the cotangent.
         model_key, loss_key = jax.random.split(jax.random.fold_in(root, 0xD1A6))
+        copy = flat.updated(arrays).build()
         if is_linen(model):
-            output, names = marks.run_linen(model, variables, model_key, inputs, kwargs)
+            output, names = marks.run_linen(model, copy, model_key, inputs, kwargs)
         else:
-            output, names = marks.run_nnx(model, inputs, kwargs)
+            output, names = marks.run_nnx(copy, inputs, kwargs)
         layers.update(names)
         value = _random_projection(output, loss_key) if loss is None else loss(output)
         if not marks.is_float(value) or value.shape:
             raise ValueError(f"loss must return one floating-point number, got {value!r}.")
         return value
 
-    rows, seen = measure(jax.make_jaxpr(objective)())
+    try:
+        closed = jax.make_jaxpr(objective)(root, arrays)
+    except jax.errors.ConcretizationTypeError:  # as in `float(jnp.linspace(...)[i])`
+        closed = jax.make_jaxpr(jax.ensure_compile_time_eval()(objective))(root, arrays)
+    rows, seen = measure(closed, root, *arrays.values())
     problems = find_problems(rows, _input_size(inputs), limit)
     return Report(tuple(rows), tuple(problems), tuple(sorted(layers - seen)))
 

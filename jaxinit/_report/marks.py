@@ -13,7 +13,7 @@ from jax.ad_checkpoint import checkpoint_name
 
 from jaxinit._model.layers import parts_of
 from jaxinit._model.parameters import Path
-from jaxinit._model.trees import Flat
+from jaxinit._model.trees import Flat, nnx_types, substituted
 
 PREFIX = "jaxinit"
 WEIGHT, OUTPUT = "weight", "output"
@@ -29,7 +29,7 @@ def label(path: Path) -> str:
 
 
 def _mark(path: str, weights: Mapping[Path, Any], output: Any) -> Any:
-    """Mark the layer's kernels, or what else it has, and its output's last array."""
+    """Mark the layer's kernels, or what else it has, and its output's largest array."""
     weights = {at: leaf for at, leaf in weights.items() if is_float(leaf)}
     main = [leaf for at, leaf in weights.items() if at[-1] in ("kernel", "embedding")]
     for leaf in main or [w for at, w in weights.items() if at[-1] != "bias"]:
@@ -39,8 +39,9 @@ def _mark(path: str, weights: Mapping[Path, Any], output: Any) -> Any:
     if not floats:
         return output
     # A cell returns its output twice, once in the carry. Both must pass through the one mark.
-    marked = checkpoint_name(floats[-1], f"{PREFIX}:{OUTPUT}:{path}")
-    return jax.tree.unflatten(structure, [marked if x is floats[-1] else x for x in leaves])
+    chosen = max(reversed(floats), key=lambda leaf: leaf.size)
+    marked = checkpoint_name(chosen, f"{PREFIX}:{OUTPUT}:{path}")
+    return jax.tree.unflatten(structure, [marked if x is chosen else x for x in leaves])
 
 
 def run_linen(
@@ -82,12 +83,13 @@ def run_linen(
 
 
 def run_nnx(model: Any, inputs: Any, kwargs: Any) -> tuple[Any, set[str]]:
-    """Run a copy of the model with marks. Return its output, and the names of all its layers."""
+    """Mark the model, a copy, and run it. Return its output, and the names of all its layers."""
     from flax import nnx
 
     from jaxinit._model.nnx import walk
 
-    model = Flat.of(model).build()
+    # The call may advance an argument's state, such as the counts of `rngs=`.
+    inputs, kwargs = substituted((inputs, kwargs), nnx_types(), lambda node: Flat.of(node).build())
     layers: dict[int, tuple[Path, Any]] = {}
     for _, node, around in walk(model):
         if isinstance(node, nnx.Param):

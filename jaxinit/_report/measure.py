@@ -61,7 +61,7 @@ def sites(jaxpr: Jaxpr, loops: Any = (), start: int = 0) -> list[Site]:
 
 
 def _moments(x: Array) -> Array:
-    x = x.astype(np.complex64 if x.dtype.kind == "c" else np.float32)
+    x = jnp.asarray(x).astype(np.complex64 if x.dtype.kind == "c" else np.float32)
     return jnp.stack([x.mean().real, x.std()])
 
 
@@ -129,11 +129,12 @@ def _scan(
     return [*carry, *outputs]
 
 
-def measure(closed: Any) -> tuple[list[LayerStats], set[str]]:
+def measure(closed: Any, *arguments: Any) -> tuple[list[LayerStats], set[str]]:
     """Measure a trace of a scalar loss. Return the rows in call order, and the layers seen."""
     jaxpr, consts = jaxprs.opened(closed)
     found = sites(jaxpr)
-    jaxpr = jaxpr.replace(constvars=[], invars=jaxpr.constvars)
+    jaxpr = jaxpr.replace(constvars=[], invars=[*jaxpr.constvars, *jaxpr.invars])
+    consts += arguments
     probes = [np.zeros((*(len(s) for _, s in site.loops), 2), np.float32) for site in found]
 
     def loss(probes: list[Array], consts: list[Any]) -> tuple[Array, list[Any]]:

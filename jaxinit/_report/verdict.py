@@ -69,15 +69,15 @@ def find_problems(rows: Sequence[LayerStats], input_size: float, limit: float) -
 def _first(
     signal: str, sizes: Sequence[tuple[str, float]], start: float, limit: float
 ) -> Problem | None:
-    # A zero that the signal gets around, as in a residual branch that starts at 0, is no death.
-    last_alive = max((i for i, (_, size) in enumerate(sizes) if size != 0), default=-1)
+    # A loss that the signal gets around, as in a residual branch that starts near 0, is harmless.
+    last_strong = max(
+        (i for i, (_, size) in enumerate(sizes) if not size < start / limit), default=-1
+    )
     for position, (layer, size) in enumerate(sizes):
         if not math.isfinite(size):
             return Problem(layer, signal, "not finite")
-        if position > last_alive:
-            return Problem(layer, signal, "dies")
         if size > start * limit:
             return Problem(layer, signal, "explodes")
-        if 0 < size < start / limit:
-            return Problem(layer, signal, "vanishes")
+        if position > last_strong:
+            return Problem(layer, signal, "vanishes" if size else "dies")
     return None

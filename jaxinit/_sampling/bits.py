@@ -125,15 +125,15 @@ def is_default_threefry(key: Any) -> bool:
     return partitionable and key.dtype == jax.random.key_dtype("threefry2x32")
 
 
-def _generator(key: Array) -> Any:
+def _generator(key: Array, shape: Shape) -> Any:
     if is_default_threefry(key):
-        return _threefry_bits
+        return None if any(map(jax.export.is_symbolic_dim, shape)) else _threefry_bits
     return _philox_bits if key.dtype == jax.random.key_dtype("philox4x32") else None
 
 
 def random_bits(key: Array, width: int, shape: Shape) -> Array:
     """Return JAX's bits for this key, except that Philox keys give jaxinit's own stream."""
-    generator = _generator(key)
+    generator = _generator(key, shape)
     if generator is None:
         return jax.random.bits(key, shape, f"uint{width}")
     return generator(jax.random.key_data(key), width, shape)
@@ -157,9 +157,9 @@ def _implementation(generator: Any) -> Any:
     )
 
 
-def fused(key: Array) -> Array:
+def fused(key: Array, shape: Shape) -> Array:
     """Return a key on which `jax.random`'s samplers draw the bits of `random_bits`."""
-    generator = _generator(key)
+    generator = _generator(key, shape)
     if generator is None:
         return key
     return jax.random.wrap_key_data(jax.random.key_data(key), impl=_implementation(generator))

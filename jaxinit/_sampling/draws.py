@@ -57,7 +57,7 @@ def two_sigma(key: Array, shape: Shape, dtype: np.dtype) -> Array:
 
 def central_window(key: Array, shape: Shape, dtype: np.dtype, a: Any, b: Any) -> Array:
     """N(0, 1) cut to a ≤ 0 ≤ b. An end draw can return a bound, however far away it is."""
-    return jax.random.truncated_normal(fused(key), a, b, shape, dtype)
+    return jax.random.truncated_normal(fused(key, shape), a, b, shape, dtype)
 
 
 def tail_window(key: Array, shape: Shape, dtype: np.dtype, edge: Array, *fit: Array) -> Array:

@@ -1,6 +1,5 @@
 """Random subsets of an exact size, with no sort."""
 
-import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
@@ -18,5 +17,6 @@ def choose_in_rows(key: Array, shape: Shape, count: Array) -> Array:
         return wanted - taken.astype(np.uint32), taken
 
     left = columns - lax.iota(np.uint32, columns)
-    wanted = jnp.full(rows, count, np.uint32)
-    return lax.scan(visit, wanted, (random_bits(key, 32, (columns, rows)), left))[1].T
+    bits = random_bits(key, 32, (columns, rows))
+    wanted = (bits[0] & 0) + count  # from the bits, so that it varies as they do under shard_map
+    return lax.scan(visit, wanted, (bits, left))[1].T
