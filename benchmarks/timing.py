@@ -20,7 +20,7 @@ def warm(*functions, budget=1.0, rounds=5):
     def turn(function):
         # Short calls repeat, or they would mostly measure the last function's threads winding down.
         samples = [seconds(function)]
-        while sum(samples) < 0.005:
+        while samples[0] < 0.001 and sum(samples) < 0.005:
             samples.append(seconds(function))
         return statistics.median(samples)
 

@@ -11,7 +11,7 @@ from jax import Array, lax
 from jaxinit._sampling.draws import normal
 
 _FEWEST_BLOCKED_COLUMNS = 2000  # below this, compiling the blocks costs more than they save
-_BLOCKS = 4
+_BLOCKS = 5
 
 
 def _contract(a: Array, b: Array, axis: int) -> Array:
