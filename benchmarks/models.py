@@ -1,10 +1,11 @@
 """Whole models from cold, each run in a fresh process."""
 
 import json
-import resource
+import re
 import statistics
 import subprocess
 import sys
+from pathlib import Path
 
 import jax
 
@@ -36,8 +37,8 @@ def initializer(api, name, way):
 def peak_bytes():
     if ON_GPU:
         return jax.devices()[0].memory_stats()["peak_bytes_in_use"]
-    unit = 1 if sys.platform == "darwin" else 1024
-    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * unit
+    # Linux's own record: `getrusage` would start from the parent process's peak.
+    return 1024 * int(re.search(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())[1])
 
 
 def measure(api, name, way):

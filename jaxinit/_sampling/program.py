@@ -70,8 +70,11 @@ def at_top_level() -> bool:
 
 def jit_at_top_level(function: Callable[..., Any], out_shardings: Any = None) -> Any:
     """`jax.jit` with the compiler options that JAX refuses on a nested one."""
-    on_cpu = jax.default_backend() == "cpu"
-    options = {"xla_cpu_prefer_vector_width": 512} if on_cpu else None
+    options: dict[str, Any] = {}
+    if jax.default_backend() == "cpu":
+        options["xla_cpu_prefer_vector_width"] = 512
+        if jax.__version_info__ < (0, 11):  # its older emitter compiles these kernels sooner
+            options["xla_cpu_use_fusion_emitters"] = False
     return jax.jit(function, out_shardings=out_shardings, compiler_options=options)
 
 
