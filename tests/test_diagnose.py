@@ -242,3 +242,9 @@ def test_rngs_for_the_call_are_not_advanced():
         2**0.5, rel=0.04
     )
     assert rngs.default.count[...] == 0
+
+
+def test_plot_shows_jaxs_own_bfloat16():
+    init = jax.nn.initializers.normal(1.0)
+    (stairs,) = jaxinit.plot(init, (300, 300), dtype="bfloat16").axes[0].patches
+    assert stairs.get_data().edges[-1] == float(init(KEY, (300, 300), jnp.bfloat16).max())

@@ -109,6 +109,7 @@ def _marking(cls: type) -> type:
     from jaxinit._model.nnx import walk
 
     def marked(name: str) -> Callable[..., Any]:
+        @functools.wraps(getattr(cls, name))  # nnx.Sequential reads the signature
         def method(self: Any, *args: Any, **kwargs: Any) -> Any:
             output = getattr(cls, name)(self, *args, **kwargs)
             weights = {

@@ -10,6 +10,7 @@ from jaxinit._initializers.arguments import DType, as_shape, choice
 from jaxinit._initializers.base import Initializer
 from jaxinit._initializers.bilinear import Bilinear, BilinearFiller
 from jaxinit._initializers.compose import Scaled
+from jaxinit._initializers.foreign import Foreign
 from jaxinit._initializers.laws import Elementwise
 from jaxinit._initializers.orthogonal import Orthogonal
 from jaxinit._initializers.registry import as_initializer
@@ -59,7 +60,13 @@ def plot(
     draw = _KINDS[_natural_kind(inits[0]) if kind is None else choice("kind", kind, _KINDS)]
     requests = [each.request(as_shape(shape), dtype) for each in inits]
     key = jax.random.key(0) if key is None else key
-    samples = [np.asarray(each(key, shape, dtype)) for each in inits]
+    # Another library's function is shown as it is, without the wide draw that we would give it.
+    functions = [
+        each.function if isinstance(each, Foreign) and not each.call else each for each in inits
+    ]
+    samples = [
+        np.asarray(f(key, r.shape, r.dtype)) for f, r in zip(functions, requests, strict=True)
+    ]
     samples = [x.astype(complex if x.dtype.kind == "c" else float) for x in samples]
     figure, (axis,) = figures.canvas(ax, 1)
     draw(axis, inits, requests, samples, figures.styles(labels, list(map(repr, inits))))

@@ -31,9 +31,10 @@ def smallest(dtype: np.dtype) -> float:
 def spacing(x: Any, dtype: np.dtype) -> Any:
     """The gap between the neighbouring values of `dtype` at x."""
     xp = namespace(x)
-    _, exponent = xp.frexp(xp.maximum(abs(x), smallest(dtype)))
-    gap = xp.ldexp(xp.ones_like(x), exponent - 1 - jnp.finfo(dtype).nmant)
-    return xp.maximum(gap, smallest(dtype))
+    size = xp.asarray(abs(x))
+    digits = jnp.finfo(size.dtype).nmant
+    power_of_two = (size.view(f"int{8 * size.dtype.itemsize}") >> digits << digits).view(size.dtype)
+    return xp.maximum(power_of_two * 2.0 ** -jnp.finfo(dtype).nmant, smallest(dtype))
 
 
 def round_down(x: Any, dtype: np.dtype, *, strictly: bool = False) -> Any:
