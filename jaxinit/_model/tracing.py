@@ -81,7 +81,7 @@ def trace(
 
 def _holds_tracer(result: Flat) -> bool:
     """Whether a tracer of the finished trace can be reached from the result's static parts."""
-    # `jax.checking_leaks` takes time that is quadratic in the number of parameters.
+    # Not `jax.checking_leaks`, which takes seconds to explain a leak once it finds one.
     seen = {id(getattr(module, "__dict__", None)) for module in list(sys.modules.values())}
     shared = (type, types.ModuleType, types.CodeType, jax.ShapeDtypeStruct)
     layer: list[Any] = [result]

@@ -6,7 +6,7 @@ With M the Mills ratio, the cumulative hazard from a to a + t is
     H(t) = t·(a + t/2) + log(M(a) / M(a + t)).
 
 `fit_tail` inverts H by Newton's method at a few nodes, once for a window, on the host unless the
-bounds are traced. `tail_offset` then costs each entry only a logarithm and a polynomial.
+bounds are traced. `tail_offset` then needs no iteration for each entry.
 """
 
 import math
