@@ -1,6 +1,7 @@
 """Settings for the tests and the doctests."""
 
 import os
+import sys
 
 import jax
 import jax.numpy as jnp
@@ -9,7 +10,8 @@ from hypothesis import settings
 
 import jaxinit
 
-collect_ignore = ["jaxinit/_model/nnx.py"]  # it has no doctest, and nnx does not import everywhere
+# nnx does not import on every JAX, and the script is only for type checkers.
+collect_ignore = ["jaxinit/_frameworks/nnx.py", "tests/users_script.py"]
 
 os.environ.setdefault("MPLBACKEND", "Agg")
 os.environ.setdefault("KERAS_BACKEND", "jax")
@@ -34,3 +36,10 @@ def standard_promotion():
     """JAX's default promotion, for tests that run other libraries' layers."""
     with jax.numpy_dtype_promotion("standard"), jax.numpy_rank_promotion("allow"):
         yield
+
+
+@pytest.fixture(autouse=True)
+def _close_figures():
+    yield
+    if pyplot := sys.modules.get("matplotlib.pyplot"):
+        pyplot.close("all")

@@ -14,7 +14,7 @@ import pytest
 
 import jaxinit
 from jaxinit._sampling.bits import random_bits
-from tests import test_contract, zoo
+from tests import catalogue, zoo
 from tests.helpers import f64, lenient, params_of
 
 PATH = Path(__file__).with_name("golden.json")
@@ -69,7 +69,7 @@ def test_stream(entry):
 
 
 def calls():
-    inits = dict(map(test_contract.make, test_contract.NAMES))
+    inits = dict(map(catalogue.make, catalogue.NAMES))
     for init, shape in inits.items():
         yield ["draw", init.to_config(), list(shape), "float32", IMPLS[0]]
     for name in ("he_normal", "he_uniform", "normal", "orthogonal"):

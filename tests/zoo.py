@@ -23,10 +23,13 @@ class Layer:
     options: dict = dataclasses.field(default_factory=dict)
     nnx_options: dict = dataclasses.field(default_factory=dict)
 
-    def make(self, api, wrap: Callable = lambda cls: cls):
+    def _repr_pretty_(self, printer, _):  # or Hypothesis would print the inputs
+        printer.text(repr(self))
+
+    def make(self, api, wrap: Callable = lambda cls: cls, key=0):
         if api == "linen":
             return wrap(getattr(nn, self.linen))(*self.linen_args, **self.options)
-        rngs = {} if self.nnx == "PReLU" else {"rngs": nnx.Rngs(0)}
+        rngs = {} if self.nnx == "PReLU" else {"rngs": nnx.Rngs(key)}
         cls = wrap(getattr(nnx, self.nnx))
         return cls(*self.nnx_args, **self.options, **self.nnx_options, **rngs)
 
@@ -39,7 +42,7 @@ class Layer:
             module = self.make(api)
             variables = jaxinit.init(module, KEY, *self.inputs, scheme=scheme)
             return params_of(variables), lambda *x: module.apply(variables, *x)
-        model = jaxinit.reinit(nnx.eval_shape(lambda: self.make(api)), KEY, scheme=scheme)
+        model = jaxinit.init(lambda key: self.make(api, key=key), KEY, scheme=scheme)
         return params_of(model), model
 
     def with_init(self, api, scheme):
@@ -102,3 +105,24 @@ def norm(name, width):
 
 def prelu():
     return Layer("PReLU", "PReLU", (), (), (noise(3),))
+
+
+class Block(nn.Module):
+    @nn.compact
+    def __call__(self, x, _=None):
+        gain = self.param("gain", nn.initializers.ones, (6,))
+        return nn.Dense(6, name="down")(nn.Dense(9, name="up")(x)) * gain, None
+
+
+def scanned(cls, axis=0, length=4):
+    return nn.scan(cls, variable_axes={"params": axis}, split_rngs={"params": True}, length=length)
+
+
+class Module(nn.Module):
+    """A module from a function of (module, x)."""
+
+    body: object
+
+    @nn.compact
+    def __call__(self, x, **options):
+        return self.body(self, x, **options)

@@ -1,20 +1,19 @@
 """The last step of every draw: shift, scale, hold inside the bounds, and round once."""
 
 from collections.abc import Callable
-from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jaxinit._initializers.arguments import Number
+from jaxinit._base.compat import is_traced
+from jaxinit._base.types import Number, Shape
 from jaxinit._initializers.request import Request
-from jaxinit._sampling.bits import Shape
 from jaxinit._sampling.program import Program
-from jaxinit._sampling.rounding import is_traced, namespace, round_down, spacing, wide
+from jaxinit._sampling.rounding import namespace, round_down, spacing, wide
 
 
-def together(request: Request, *values: Number) -> list[Any]:
+def together(request: Request, *values: Number) -> list[Number]:
     """Return the values with one shape and one type: NumPy's float64 unless one is a tracer."""
     arrays = [value for value in values if getattr(value, "ndim", 0)]
     request.need_broadcast(*arrays)
@@ -27,7 +26,6 @@ def together(request: Request, *values: Number) -> list[Any]:
 
 
 def affine(
-    who: object,
     request: Request,
     standard: Callable[..., Array] | Program,
     *arguments: Number,
@@ -42,7 +40,6 @@ def affine(
     """Return the program for `shift + scale * standard`, times the request's factor.
 
     Args:
-        who: What an error names.
         request: The array to draw.
         standard: `(key, shape, wide dtype, *arguments) -> array`, or a program that gives one.
         arguments: Numbers for `standard`.
@@ -63,7 +60,7 @@ def affine(
     low, high = xp.minimum(low * factor, high * factor), xp.maximum(low * factor, high * factor)
     floor, ceiling = -round_down(-low, dtype), round_down(high, dtype, strictly=half_open)
     if xp is np:
-        _check_fit(who, dtype, low, high, spread, floor > ceiling)
+        _check_fit(request, low, high, spread, floor > ceiling)
     # A spread of 0 asks for one value, which is rounded to its nearest neighbour.
     floor, ceiling = xp.where(floor > ceiling, low, floor), xp.where(floor > ceiling, high, ceiling)
     numbers = xp.stack([shift, scale, floor, ceiling, *rest]).astype(jnp.finfo(wide(dtype)).dtype)
@@ -80,21 +77,26 @@ def affine(
     )
 
 
-def _check_fit(who: object, dtype: np.dtype, low: Any, high: Any, spread: Any, empty: Any) -> None:
+def _check_fit(request: Request, low: Number, high: Number, spread: Number, empty: Number) -> None:
+    dtype = request.dtype
     info = jnp.finfo(dtype)
     largest = float(info.max)
     if np.any((low < float(info.min)) | (high > largest)):
         raise ValueError(
-            f"{who} overflows {dtype}: it spans [{low.min():.4g}, {high.max():.4g}], and the "
+            f"{request.who} overflows {dtype}: it spans [{low.min():.4g}, {high.max():.4g}], "
+            "and the "
             f"largest {dtype} is {largest:.4g}. Use a wider dtype or a smaller scale."
         )
     if np.any(high / 2 - low / 2 > float(jnp.finfo(wide(dtype)).max) / 2):
-        raise ValueError(f"{who} overflows {dtype}: its range is too wide. Use a smaller scale.")
+        raise ValueError(
+            f"{request.who} overflows {dtype}: its range is too wide. Use a smaller scale."
+        )
     # The dtype is at its finest at the point nearest 0.
     gap = spacing(np.clip(0, low, high), dtype)
     if np.any((spread > 0) & ((spread < gap) | empty)):
         raise ValueError(
-            f"{who} is too fine for {dtype}: its spread is {spread[spread > 0].min():.3g}, where "
+            f"{request.who} is too fine for {dtype}: its spread is {spread[spread > 0].min():.3g}, "
+            "where "
             f"{dtype}'s values are {gap.max():.3g} apart. Use a wider dtype or a larger scale."
         )
 
@@ -117,7 +119,14 @@ def _finish(
     if dtype.kind == "c":
         return values.astype(dtype) * scale.astype(dtype) + shift.astype(dtype)
     values = lax.add(lax.mul(values, scale), shift)
-    return (lax.min(lax.max(values, floor), ceiling) if bounded else values).astype(dtype)
+    return (_clip(values, floor, ceiling) if bounded else values).astype(dtype)
+
+
+def _clip(values: Array, floor: Array, ceiling: Array) -> Array:
+    # Not `min` and `max`, which halve the derivative on a bound, where a scale of 0 puts all.
+    for beyond, bound in ((lax.lt, floor), (lax.gt, ceiling)):
+        values = jnp.where(beyond(values, bound), bound, values)
+    return values
 
 
 def multiplied(inner: Program, request: Request) -> Program:

@@ -1,19 +1,18 @@
 """Kernels that interpolate linearly."""
 
+import dataclasses
 from collections.abc import Sequence
 from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
+from jax.typing import DTypeLike
 
-from jaxinit._initializers.affine import affine
-from jaxinit._initializers.arguments import (
+from jaxinit._base.arguments import (
     IN_AXIS,
     OUT_AXIS,
-    Axes,
     Default,
-    DType,
     any_given,
     as_dtype,
     axis_in,
@@ -22,20 +21,22 @@ from jaxinit._initializers.arguments import (
     integer,
     integers,
     is_sequence,
+    one_axis,
 )
-from jaxinit._initializers.base import Initializer, value
+from jaxinit._base.types import Axes, Shape
+from jaxinit._initializers.affine import affine
+from jaxinit._initializers.base import NamedInitializer
 from jaxinit._initializers.identity import routed
 from jaxinit._initializers.registry import register
 from jaxinit._initializers.request import Request
 from jaxinit._initializers.views import Structured
-from jaxinit._sampling.bits import Shape
 from jaxinit._sampling.program import Program
 from jaxinit._sampling.rounding import wide
 
 _TWO_AXES = Default(2)
 
 
-def _separable(who: object, request: Request, taps: dict[int, np.ndarray]) -> Program:
+def _separable(request: Request, taps: dict[int, np.ndarray]) -> Program:
     """The outer product of each spatial axis's taps, in every channel pair."""
     product = np.ones((1,) * len(request.shape))
     for axis, weights in taps.items():
@@ -45,31 +46,33 @@ def _separable(who: object, request: Request, taps: dict[int, np.ndarray]) -> Pr
         shape=request.shape,
     )  # fmt: skip
     peak = product.max()
-    return affine(who, request, standard, scale=1.0, low=0.0, high=peak, spread=peak, bounded=False)
+    return affine(request, standard, scale=1.0, low=0.0, high=peak, spread=peak, bounded=False)
 
 
 def _spread(_: None, taps: Array, *, shape: Shape) -> Array:
     return jnp.broadcast_to(taps, shape)
 
 
-@value
+@dataclasses.dataclass(frozen=True, eq=False)
 class Bilinear(Structured):
     stride: tuple[int, ...] | None
-    in_axis: int
-    out_axis: int
+    channels: tuple[int, int] | None  # the axes of the inputs and outputs, if not the layer's
+
+    def program(self, request: Request) -> Program:
+        return self.matrix_program(request) if self.channels else super().program(request)
 
     def matrix_program(self, request: Request) -> Program:
-        request.need_rank(self, 3, "(*taps, inputs, outputs)")
-        shape, layer = request.shape, request.layer
-        channels = (
-            axis_in("in_axis", self.in_axis, shape),
-            axis_in("out_axis", self.out_axis, shape),
-        )
+        request.need_rank(3, "(*taps, inputs, outputs)")
+        shape, layout = request.shape, request.layout
+        in_axis, out_axis = self.channels or (-2, -1)
+        channels = axis_in("in_axis", in_axis, shape), axis_in("out_axis", out_axis, shape)
         if channels[0] == channels[1]:
-            raise ValueError(f"{self} needs in_axis and out_axis to differ, on shape {shape}.")
+            raise ValueError(
+                f"{request.who} needs in_axis and out_axis to differ, on shape {shape}."
+            )
         spatial = [axis for axis in range(len(shape)) if axis not in channels]
         natural = tuple((shape[axis] + 1) // 2 for axis in spatial)
-        strides = self.stride or (layer.upsampling if layer else natural)
+        strides = self.stride or (layout.input_dilation if layout else natural)
         taps = {}
         for axis, stride in zip(
             spatial, for_each_axis("stride", strides, len(spatial)), strict=True
@@ -82,23 +85,31 @@ class Bilinear(Structured):
                     f"({stride}) to set the size, strides and padding together."
                 )
             taps[axis] = 1 - abs(np.arange(size) - (size - 1) / 2) / stride
-        weights = _separable(self, request, taps)
-        return routed(request, weights, layer.groups if layer else 1, wrap=True, axes=channels)
+        if layout and set(layout.kernel_dilation) != {1}:
+            raise ValueError(f"A dilated kernel cannot interpolate, got {layout.kernel_dilation}.")
+        if layout and not layout.centred:
+            raise ValueError(
+                f"With a kernel size of {tuple(shape[axis] for axis in spatial)} and strides of "
+                f"{strides}, the layer's padding puts the output half a pixel off. Use "
+                f"**jaxinit.bilinear_upsampling({strides}), or pad both sides equally."
+            )
+        weights = _separable(request, taps)
+        return routed(request, weights, layout.groups if layout else 1, wrap=True, axes=channels)
 
 
-@value
-class BilinearFiller(Initializer):
+@dataclasses.dataclass(frozen=True, eq=False)
+class BilinearFiller(Structured):
     mirror: bool
 
-    def program(self, request: Request) -> Program:
-        request.need_rank(self, 3, "(*taps, inputs, outputs)")
+    def matrix_program(self, request: Request) -> Program:
+        request.need_rank(3, "(*taps, inputs, outputs)")
         taps = {}
         for axis, size in enumerate(request.shape[:-2]):
             factor = (size + 1) // 2
             centre = (2 * factor - 1 - factor % 2) / (2 * factor)
             weights = 1 - abs(np.arange(size) / factor - centre)
             taps[axis] = weights[::-1] if self.mirror else weights
-        return _separable(self, request, taps)
+        return _separable(request, taps)
 
 
 @register("bilinear")
@@ -107,8 +118,8 @@ def bilinear(
     *,
     in_axis: int = IN_AXIS,
     out_axis: int = OUT_AXIS,
-    dtype: DType = None,
-) -> Initializer:
+    dtype: DTypeLike | None = None,
+) -> NamedInitializer:
     """Make a transposed convolution interpolate linearly, keeping its channels apart.
 
     On an axis of size k and stride s, tap i is 1 − |i − (k − 1)/2| / s, and k must be 2s or
@@ -127,13 +138,10 @@ def bilinear(
 
     Reference: Long et al., 2015, "Fully Convolutional Networks for Semantic Segmentation".
     """
-    return Bilinear(
-        None if stride is None else integers("stride", stride, 1),
-        integer("in_axis", in_axis),
-        integer("out_axis", out_axis),
-        own_axes=any_given(in_axis, out_axis),
-        dtype=as_dtype(dtype),
-    )
+    channels = one_axis("in_axis", in_axis), one_axis("out_axis", out_axis)
+    strides = None if stride is None else integers("stride", stride, 1)
+    recipe = Bilinear(strides, channels if any_given(in_axis, out_axis) else None)
+    return NamedInitializer(recipe, as_dtype(dtype))
 
 
 def bilinear_upsampling(factor: int | Sequence[int], ndim: int = _TWO_AXES) -> dict[str, Any]:
@@ -167,7 +175,7 @@ def bilinear_upsampling(factor: int | Sequence[int], ndim: int = _TWO_AXES) -> d
 
 
 @register("bilinear_filler")
-def bilinear_filler(*, mirror: bool = False, dtype: DType = None) -> Initializer:
+def bilinear_filler(*, mirror: bool = False, dtype: DTypeLike | None = None) -> NamedInitializer:
     """Fill every channel pair with the taps of BigDL's and Caffe's BilinearFiller.
 
     With f = ⌈k/2⌉ and c = (2f − 1 − f mod 2) / 2f, tap i is 1 − |i/f − c|. That is off-centre when
@@ -183,4 +191,4 @@ def bilinear_filler(*, mirror: bool = False, dtype: DType = None) -> Initializer
         >>> (jaxinit.bilinear_filler()(jax.random.key(0), (3, 3, 1, 1))[..., 0, 0] * 16).tolist()
         [[1.0, 3.0, 3.0], [3.0, 9.0, 9.0], [3.0, 9.0, 9.0]]
     """
-    return BilinearFiller(flag("mirror", mirror), dtype=as_dtype(dtype))
+    return NamedInitializer(BilinearFiller(flag("mirror", mirror)), as_dtype(dtype))

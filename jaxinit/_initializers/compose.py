@@ -1,54 +1,61 @@
 """Initializers made of other initializers."""
 
 import dataclasses
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
+from jax.typing import ArrayLike
 
+from jaxinit._base.arguments import (
+    OUT_AXIS,
+    any_given,
+    axis_in,
+    integer,
+    is_sequence,
+    number,
+    one_axis,
+    several,
+)
+from jaxinit._base.types import Number
 from jaxinit._initializers.affine import multiplied, together
-from jaxinit._initializers.arguments import Number, axis_in, integer, is_sequence, number
-from jaxinit._initializers.base import Initializer, value
+from jaxinit._initializers.base import Extent, NamedInitializer, Recipe
 from jaxinit._initializers.laws import Elementwise
 from jaxinit._initializers.registry import InitializerLike, as_initializer, register
 from jaxinit._initializers.request import Request
-from jaxinit._initializers.views import rearranged, stacked
+from jaxinit._initializers.views import side_by_side
 from jaxinit._sampling.program import Program
 from jaxinit._sampling.rounding import wide
 
 
-@value
-class Blocks(Initializer):
-    inits: tuple[Initializer, ...]
-    axis: int
+@dataclasses.dataclass(frozen=True, eq=False)
+class Blocks(Recipe):
+    inits: tuple[NamedInitializer, ...]
+    axis: int | None  # None leaves it to the layer
 
     any_dtype = True
 
     def program(self, request: Request) -> Program:
-        axis, count = axis_in("axis", self.axis, request.shape), len(self.inits)
-        if request.shape[axis] % count:
+        natural = request.layout.gate_axis if request.layout else -1
+        axis = axis_in("axis", natural if self.axis is None else self.axis, request.shape)
+        size, count = request.shape[axis], len(self.inits)
+        if size % count:
             raise ValueError(
-                f"{self} needs a size that {count} divides on axis {axis}, got {request.shape}."
+                f"{request.who} needs a size that {count} divides on axis {axis}, "
+                f"got {request.shape}."
             )
-        block = request.split(axis, count)
-        if len(set(self.inits)) == 1:
-            return repeated(self.inits[0].plan(block), request, axis, count)
-        programs = [init.plan(block) for init in self.inits]
+        # Equal calls of a user's factory may have read other data.
+        if len({(init, *map(id, init.recipe.user_functions())) for init in self.inits}) == 1:
+            return side_by_side(self.inits[0], request, axis, count)
+        programs = [init.plan(request.resized(axis, size // count)) for init in self.inits]
         random = any(program.random for program in programs)
         return Program.of(_concatenate, *programs, random=random, axis=axis)
 
     @property
-    def spans_gates(self) -> bool:
-        return True
-
-
-def repeated(block: Program, request: Request, axis: int, count: int) -> Program:
-    """Draw one block `count` times along an axis, from a single compiled copy."""
-    shape = (*request.shape[:axis], count, *request.split(axis, count).shape[axis:])
-    apart = stacked(block, shape, (axis,), tuple(a for a in range(len(shape)) if a != axis))
-    return rearranged(apart, request.shape, tuple(range(len(request.shape))))
+    def extent(self) -> Extent:
+        return Extent.LAYER
 
 
 def _concatenate(key: Array | None, *programs: Program, axis: int) -> Array:
@@ -56,14 +63,14 @@ def _concatenate(key: Array | None, *programs: Program, axis: int) -> Array:
     return jnp.concatenate([program(k) for program, k in zip(programs, keys, strict=True)], axis)
 
 
-@value
-class Scaled(Initializer):
-    init: Initializer
+@dataclasses.dataclass(frozen=True, eq=False)
+class Scaled(Recipe):
+    init: NamedInitializer
     factor: Number
 
     def program(self, request: Request) -> Program:
         inner = self.inner(request)
-        if np.ndim(inner.factor) and not isinstance(self.init, Elementwise):
+        if np.ndim(inner.factor) and not isinstance(self.init.recipe, Elementwise):
             # A structured draw is made of parts, which an array of factors does not fit.
             unscaled = dataclasses.replace(request, dtype=wide(request.dtype), factor=1.0)
             return multiplied(self.init.plan(unscaled), inner)
@@ -75,28 +82,41 @@ class Scaled(Initializer):
         return dataclasses.replace(request, factor=outer * own)
 
     @property
-    def entrywise(self) -> bool:
-        return self.init.entrywise and not self.array_rank
-
-    @property
-    def spans_gates(self) -> bool:
-        return self.init.spans_gates or super().spans_gates
+    def extent(self) -> Extent:
+        return self.init.recipe.extent
 
     @property
     def array_rank(self) -> int:
-        return max(self.init.array_rank, super().array_rank)
+        return max(self.init.recipe.array_rank, super().array_rank)
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class AcrossGates(Recipe):
+    init: NamedInitializer
+
+    def program(self, request: Request) -> Program:
+        return self.init.plan(request)
+
+    @property
+    def extent(self) -> Extent:
+        return Extent.CELL
+
+    def __repr__(self) -> str:
+        return f"{self.init} across the gates"
 
 
 @register("blocks")
 def blocks(
-    inits: InitializerLike | Sequence[InitializerLike], count: int | None = None, axis: int = -1
-) -> Initializer:
+    inits: InitializerLike | Sequence[InitializerLike],
+    count: int | None = None,
+    axis: int = OUT_AXIS,
+) -> NamedInitializer:
     """Draw a fused matrix block by block: each gate, or each of Q, K and V, by itself.
 
     Args:
         inits: One initializer for each block, or one for all of them. Any JAX initializer works.
         count: The number of blocks, if there is one initializer.
-        axis: The axis along which the blocks lie.
+        axis: The axis along which the blocks lie. Under a rule, that of the layer's outputs.
 
     Example:
         >>> forget_bias = jaxinit.blocks(["zeros", "ones", "zeros", "zeros"])
@@ -104,12 +124,12 @@ def blocks(
         [0.0, 1.0, 0.0, 0.0]
     """
     count = None if count is None else integer("count", count, 1)
-    if is_sequence(inits) and not isinstance(inits, Mapping):
-        parts = tuple(as_initializer("inits", init) for init in inits)  # type: ignore[union-attr]
+    if is_sequence(inits):
+        parts = tuple(as_initializer("inits", init) for init in several(inits))
     elif count is None:
         raise ValueError("blocks needs a count with one initializer, as in blocks(init, 4).")
     else:
-        parts = (as_initializer("inits", inits),) * count  # type: ignore[arg-type]
+        parts = (as_initializer("inits", inits),) * count
     if not parts or count not in (None, len(parts)):
         raise ValueError(
             f"blocks needs one initializer for each block, got {len(parts)} and count={count}."
@@ -117,11 +137,12 @@ def blocks(
     dtypes = [part.dtype for part in parts if part.dtype is not None]
     if len(set(dtypes)) > 1:
         raise ValueError(f"blocks needs one dtype, got {dtypes}. Name it in the call instead.")
-    return Blocks(parts, integer("axis", axis), dtype=dtypes[0] if dtypes else None)
+    recipe = Blocks(parts, one_axis("axis", axis) if any_given(axis) else None)
+    return NamedInitializer(recipe, dtypes[0] if dtypes else None)
 
 
 @register("scaled")
-def scaled(init: InitializerLike, factor: Number) -> Initializer:
+def scaled(init: InitializerLike, factor: ArrayLike) -> NamedInitializer:
     """Draw a multiple of another initializer, rounding only once.
 
     Args:
@@ -133,4 +154,4 @@ def scaled(init: InitializerLike, factor: Number) -> Initializer:
         [0.5, 0.5]
     """
     inner = as_initializer("init", init)
-    return Scaled(inner, number("factor", factor), dtype=inner.dtype)
+    return NamedInitializer(Scaled(inner, number("factor", factor)), inner.dtype)

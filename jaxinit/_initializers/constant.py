@@ -1,23 +1,25 @@
 """Constant initializers."""
 
-from typing import Any
+import dataclasses
+from collections.abc import Sequence
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
+from jax.typing import ArrayLike, DTypeLike
 
-from jaxinit._initializers.arguments import DType, as_dtype, number, snapshot
-from jaxinit._initializers.base import Initializer, value
+from jaxinit._base.arguments import as_dtype, is_key_dtype, number, snapshot
+from jaxinit._base.types import Number, PyTree, Shape
+from jaxinit._initializers.base import Extent, NamedInitializer, Recipe, zeros_of
 from jaxinit._initializers.registry import register
 from jaxinit._initializers.request import Request
-from jaxinit._sampling.bits import Shape
 from jaxinit._sampling.program import Program
-from jaxinit._sampling.rounding import is_traced
 
 
-@value
-class Constant(Initializer):
-    fill: Any
+@dataclasses.dataclass(frozen=True, eq=False)
+class Constant(Recipe):
+    fill: Number
 
     any_dtype = True
 
@@ -26,11 +28,16 @@ class Constant(Initializer):
         fill = self.fill
         if request.is_scaled:
             fill = fill * request.factor
-        if not is_traced(fill):
-            fill = self._rounded(np.asarray(fill), request.dtype)
+        if not isinstance(fill, Array):
+            if is_key_dtype(request.dtype) or request.dtype == jax.dtypes.float0:
+                if np.any(fill):
+                    raise ValueError(f"{request.dtype} holds only zeros, not {request.who}.")
+                return Program.of(zeros_of, random=False, shape=request.shape, dtype=request.dtype)
+            fill = self._rounded(np.asarray(fill), request)
         return Program.of(_fill, fill, random=False, shape=request.shape, dtype=request.dtype)
 
-    def _rounded(self, exact: np.ndarray, dtype: np.dtype) -> np.ndarray:
+    def _rounded(self, exact: np.ndarray, request: Request) -> np.ndarray:
+        dtype = request.dtype
         if exact.dtype == dtype:
             return exact
         kept = exact if dtype.kind == "c" else exact.real
@@ -45,17 +52,12 @@ class Constant(Initializer):
         else:
             lost = np.any(rounded.astype(exact.dtype) != exact)
         if lost:
-            raise ValueError(f"{dtype} cannot hold {self}. Use a wider dtype.")
+            raise ValueError(f"{dtype} cannot hold {request.who}. Use a wider dtype.")
         return rounded
 
     @property
-    def entrywise(self) -> bool:
-        return not self.array_rank
-
-    def __repr__(self) -> str:
-        if self.call is not None and self.call.name in ("zeros", "ones"):
-            return self.call.name
-        return super().__repr__()
+    def extent(self) -> Extent:
+        return Extent.STACK
 
 
 def _fill(_: None, fill: Array, *, shape: Shape, dtype: np.dtype) -> Array:
@@ -63,7 +65,9 @@ def _fill(_: None, fill: Array, *, shape: Shape, dtype: np.dtype) -> Array:
 
 
 @register("constant")
-def constant(value: Any, dtype: DType = None) -> Initializer:
+def constant(
+    value: ArrayLike | Sequence[PyTree], dtype: DTypeLike | None = None
+) -> NamedInitializer:
     """Fill with a value.
 
     Args:
@@ -75,31 +79,31 @@ def constant(value: Any, dtype: DType = None) -> Initializer:
         [[1.0, 2.0], [1.0, 2.0]]
     """
     fill = snapshot(value)
-    if not is_traced(fill) and np.asarray(fill).dtype.kind in "OUS":
+    if not isinstance(fill, Array) and np.asarray(fill).dtype.kind in "OUS":
         fill = number("value", value, infinite=True)
-    return Constant(fill, dtype=as_dtype(dtype, inexact=False))
+    return NamedInitializer(Constant(fill), as_dtype(dtype, inexact=False))
 
 
 @register("zeros", "zeros_init")
-def zeros_init() -> Initializer:
+def zeros_init() -> NamedInitializer:
     """Return `zeros`, as Flax's function of this name does.
 
     Example:
         >>> jaxinit.zeros_init()(jax.random.key(0), (2,)).tolist()
         [0.0, 0.0]
     """
-    return Constant(0.0)
+    return NamedInitializer(Constant(0.0))
 
 
 @register("ones", "ones_init")
-def ones_init() -> Initializer:
+def ones_init() -> NamedInitializer:
     """Return `ones`, as Flax's function of this name does.
 
     Example:
         >>> jaxinit.ones_init() == jaxinit.ones
         True
     """
-    return Constant(1.0)
+    return NamedInitializer(Constant(1.0))
 
 
 zeros = zeros_init()

@@ -2,12 +2,14 @@
 
 import math
 from collections.abc import Callable
-from typing import Any
+from typing import Literal
 
 import jax
 import numpy as np
+from jax import Array
 
-from jaxinit._initializers.arguments import choice, number
+from jaxinit._base.arguments import choice, number
+from jaxinit._base.compat import eval_context
 
 _ACTIVATIONS = (
     "celu", "elu", "gelu", "hard_sigmoid", "hard_silu", "hard_swish", "hard_tanh", "identity",
@@ -22,10 +24,10 @@ _PYTORCH = dict.fromkeys(_LINEAR_IN_PYTORCH, 1.0) | {"tanh": 5 / 3, "relu": 2**0
 
 
 def gain(
-    activation: str | Callable[[Any], Any],
+    activation: str | Callable[[Array], Array],
     *,
     negative_slope: float | None = None,
-    convention: str = "variance",
+    convention: Literal["variance", "pytorch"] = "variance",
 ) -> float:
     """Return 1 / √E[f(z)²] for z ~ N(0, 1): the gain that keeps unit variance through one layer.
 
@@ -64,11 +66,11 @@ def _by_name(name: str) -> float:
     return _by_quadrature(jax.numpy.sin if name == "sin" else getattr(jax.nn, name))
 
 
-def _by_quadrature(activation: Callable[[Any], Any]) -> float:
+def _by_quadrature(activation: Callable[[Array], Array]) -> float:
     # The midpoint rule, with cell borders on the integers, where activations have their kinks.
     step = 2.0**-11
     z = np.arange(-12 + step / 2, 12, step)
-    with jax.core.eval_context():
+    with eval_context():
         outputs = np.asarray(activation(jax.numpy.asarray(z)), np.float64)
         few = np.asarray(activation(jax.numpy.asarray(z[::-97])), np.float64)
     if outputs.shape != z.shape or not np.allclose(outputs[::-97], few, 1e-4, 1e-6, True):

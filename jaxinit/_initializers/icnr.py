@@ -2,37 +2,39 @@
 
 import dataclasses
 import math
+from typing import Literal
 
 import jax.numpy as jnp
 from jax import Array
+from jax.typing import DTypeLike
 
-from jaxinit._initializers.arguments import Axes, DType, as_dtype, choice, for_each_axis, integers
-from jaxinit._initializers.base import Initializer, value
+from jaxinit._base.arguments import as_dtype, for_each_axis, integers, literal
+from jaxinit._base.types import Axes
+from jaxinit._initializers.base import NamedInitializer
 from jaxinit._initializers.registry import InitializerLike, as_initializer, register
 from jaxinit._initializers.request import Request
 from jaxinit._initializers.views import Structured, rearranged
 from jaxinit._sampling.program import Program
 
-_SHUFFLES = ("pixel_shuffle", "depth_to_space")
-_TRANSPOSED = ("conv_transpose", "transpose_kernel")
+IcnrLayout = Literal["pixel_shuffle", "depth_to_space", "conv_transpose", "transpose_kernel"]
 
 
-@value
+@dataclasses.dataclass(frozen=True, eq=False)
 class Icnr(Structured):
     factor: tuple[int, ...]
-    base: Initializer
-    layout: str | None
+    base: NamedInitializer
+    layout: IcnrLayout | None
 
     def matrix_program(self, request: Request) -> Program:
-        request.need_rank(self, 3, "(*taps, inputs, outputs)")
-        shape, layer = request.shape, request.layer
+        request.need_rank(3, "(*taps, inputs, outputs)")
+        shape, layout = request.shape, request.layout
         factors = for_each_axis("factor", self.factor, len(shape) - 2)
-        if layer and layer.transposed:
-            if factors != for_each_axis("strides", layer.upsampling, len(factors)):
+        if layout and layout.transposed:
+            if factors != for_each_axis("strides", layout.input_dilation, len(factors)):
                 raise ValueError(
-                    f"{self} needs the layer's strides, {layer.upsampling}, as factor."
+                    f"{request.who} needs the layer's strides, {layout.input_dilation}, as factor."
                 )
-            return self._transposed(request, factors, layer.mirrored)
+            return self._transposed(request, factors, layout.mirrored)
         if self.layout == "transpose_kernel":
             order = (*range(len(factors)), len(shape) - 1, len(shape) - 2)
             swapped = dataclasses.replace(request, shape=tuple(shape[axis] for axis in order))
@@ -42,10 +44,11 @@ class Icnr(Structured):
         copies = math.prod(factors)
         if shape[-1] % copies:
             raise ValueError(
-                f"{self} needs outputs that {copies} divides, got {shape[-1]}. For a transposed "
+                f"{request.who} needs outputs that {copies} divides, got {shape[-1]}. "
+                "For a transposed "
                 "convolution, pass layout='conv_transpose' or 'transpose_kernel'."
             )
-        base = self.base.plan(request.split(len(shape) - 1, copies))
+        base = self.base.plan(request.resized(len(shape) - 1, shape[-1] // copies))
         tiled = self.layout == "depth_to_space"
         return Program.of(_copy_outputs, base, random=base.random, copies=copies, tiled=tiled)
 
@@ -53,14 +56,16 @@ class Icnr(Structured):
         taps, margins = [], []
         for size, factor in zip(request.shape, factors, strict=False):
             if size < factor:
-                raise ValueError(f"{self} needs a kernel size of {factor} or more, got {size}.")
+                raise ValueError(
+                    f"{request.who} needs a kernel size of {factor} or more, got {size}."
+                )
             # Under SAME padding, the taps through which one input reaches one whole output block
             # start here. The taps of a part of a block stay 0.
             before = ((size + factor - 1) // 2 + 1) % factor
             count, after = divmod(size - before, factor)
             taps.append(count)
             margins.append((after, before) if mirrored else (before, after))
-        small = dataclasses.replace(request, shape=(*taps, *request.shape[-2:]), layer=None)
+        small = dataclasses.replace(request, shape=(*taps, *request.shape[-2:]), layout=None)
         base = self.base.plan(small)
         return Program.of(
             _copy_taps, base, random=base.random, factors=factors, margins=tuple(margins)
@@ -86,9 +91,9 @@ def icnr(
     factor: Axes,
     base: InitializerLike = "he_normal",
     *,
-    layout: str | None = None,
-    dtype: DType = None,
-) -> Initializer:
+    layout: IcnrLayout | None = None,
+    dtype: DTypeLike | None = None,
+) -> NamedInitializer:
     """Make an upsampling layer start as a convolution and a nearest-neighbour resize.
 
     Its first output is then constant within each block, with no checkerboard.
@@ -110,9 +115,6 @@ def icnr(
     Reference: Aitken et al., 2017, "Checkerboard artifact free sub-pixel convolution".
     """
     base = as_initializer("base", base)
-    return Icnr(
-        integers("factor", factor, 1),
-        base,
-        None if layout is None else choice("layout", layout, _SHUFFLES + _TRANSPOSED),
-        dtype=base.dtype if dtype is None else as_dtype(dtype),
-    )
+    layout = None if layout is None else literal("layout", layout, IcnrLayout)
+    recipe = Icnr(integers("factor", factor, 1), base, layout)
+    return NamedInitializer(recipe, base.dtype if dtype is None else as_dtype(dtype))

@@ -5,50 +5,44 @@ import dataclasses
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
+from jax.typing import ArrayLike, DTypeLike
 
-from jaxinit._initializers.arguments import (
-    Default,
-    DType,
-    Number,
-    any_given,
-    as_dtype,
-    integer,
-    number,
-)
-from jaxinit._initializers.base import Initializer, value
+from jaxinit._base.arguments import Default, any_given, as_dtype, integer, number
+from jaxinit._base.types import Number, Shape
+from jaxinit._initializers.base import NamedInitializer
 from jaxinit._initializers.constant import Constant
 from jaxinit._initializers.registry import register
 from jaxinit._initializers.request import Request
 from jaxinit._initializers.views import Structured
-from jaxinit._sampling.bits import Shape
 from jaxinit._sampling.program import Program
 
 _ONE_GROUP = Default(1)
 
 
-@value
+@dataclasses.dataclass(frozen=True, eq=False)
 class Identity(Structured):
     gain: Number
 
     def matrix_program(self, request: Request) -> Program:
         if len(request.shape) != 2:
             raise ValueError(
-                f"{self} needs a shape (inputs, outputs), got {request.shape}. "
+                f"{request.who} needs a shape (inputs, outputs), got {request.shape}. "
                 "For a convolution, use dirac()."
             )
         return routed(request, Constant(self.gain).program(request))
 
 
-@value
+@dataclasses.dataclass(frozen=True, eq=False)
 class Dirac(Structured):
     groups: int | None
 
     def matrix_program(self, request: Request) -> Program:
-        request.need_rank(self, 3, "(*taps, inputs, outputs)")
-        groups = self.groups or (request.layer.groups if request.layer else 1)
+        request.need_rank(3, "(*taps, inputs, outputs)")
+        groups = self.groups or (request.layout.groups if request.layout else 1)
         if request.shape[-1] % groups:
             raise ValueError(
-                f"{self} needs outputs that its groups divide, got {request.shape[-1]} outputs."
+                f"{request.who} needs outputs that its groups divide, "
+                f"got {request.shape[-1]} outputs."
             )
         matrix = dataclasses.replace(request, shape=request.shape[-2:])
         return at_centre(request, routed(matrix, Constant(1.0).program(matrix), groups))
@@ -83,9 +77,9 @@ def _route(
 
 def at_centre(request: Request, matrix: Program) -> Program:
     """Put a matrix at the tap that a `SAME` convolution lines up with its output."""
-    layer = request.layer
+    layout = request.layout
     # An even kernel has two middle taps. A transposed convolution pads the other side more.
-    late = bool(layer and layer.transposed and not layer.mirrored)
+    late = bool(layout and layout.transposed and not layout.mirrored)
     centre = tuple((size - 1 + late) // 2 for size in request.shape[:-2])
     return Program.of(_pad, matrix, random=matrix.random, shape=request.shape, centre=centre)
 
@@ -99,7 +93,7 @@ def _pad(key: Array, matrix: Program, *, shape: Shape, centre: tuple[int, ...]) 
 
 
 @register("identity")
-def identity(gain: Number = 1.0, *, dtype: DType = None) -> Initializer:
+def identity(gain: ArrayLike = 1.0, *, dtype: DTypeLike | None = None) -> NamedInitializer:
     """Make a dense layer return its input times `gain`, as far as its outputs go.
 
     Args:
@@ -110,11 +104,11 @@ def identity(gain: Number = 1.0, *, dtype: DType = None) -> Initializer:
         >>> jaxinit.identity(2)(jax.random.key(0), (2, 3)).tolist()
         [[2.0, 0.0, 0.0], [0.0, 2.0, 0.0]]
     """
-    return Identity(number("gain", gain), dtype=as_dtype(dtype))
+    return NamedInitializer(Identity(number("gain", gain)), as_dtype(dtype))
 
 
 @register("dirac")
-def dirac(groups: int = _ONE_GROUP, *, dtype: DType = None) -> Initializer:
+def dirac(groups: int = _ONE_GROUP, *, dtype: DTypeLike | None = None) -> NamedInitializer:
     """Make a `SAME` convolution return its input, as far as each group's outputs go.
 
     Args:
@@ -125,4 +119,6 @@ def dirac(groups: int = _ONE_GROUP, *, dtype: DType = None) -> Initializer:
         >>> jaxinit.dirac()(jax.random.key(0), (3, 1, 1)).ravel().tolist()
         [0.0, 1.0, 0.0]
     """
-    return Dirac(integer("groups", groups, 1) if any_given(groups) else None, dtype=as_dtype(dtype))
+    return NamedInitializer(
+        Dirac(integer("groups", groups, 1) if any_given(groups) else None), as_dtype(dtype)
+    )

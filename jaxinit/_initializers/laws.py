@@ -1,77 +1,73 @@
 """The distributions of single entries: what each draws, and its exact density."""
 
+import abc
 import dataclasses
 import math
 from collections.abc import Callable
 from functools import cache, lru_cache
-from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
+from jax import Array
 
+from jaxinit._base.compat import is_traced
+from jaxinit._base.types import Number
 from jaxinit._initializers.affine import affine, together
-from jaxinit._initializers.arguments import Number
-from jaxinit._initializers.base import Initializer, value
+from jaxinit._initializers.base import Extent, Recipe
 from jaxinit._initializers.request import Request
 from jaxinit._sampling import draws
 from jaxinit._sampling.program import Program
-from jaxinit._sampling.rounding import is_traced, namespace, wide
+from jaxinit._sampling.rounding import namespace, wide
 from jaxinit._sampling.tails import fit_tail
 
 _FAR = 1e15  # stands in for an infinite bound, whose products have no derivative
 _NEGLIGIBLE = 9.0  # σ; the density is 3e-18 of its peak there
 
 
-class Law:
-    """A distribution."""
+class Elementwise(Recipe):
+    """A recipe whose entries are independent draws from one law."""
 
-    def program(self, who: object, request: Request) -> Program:
-        raise NotImplementedError
-
-    def density(self, x: np.ndarray) -> np.ndarray:
-        """The density of a real law whose arguments are scalars, apart from any point masses."""
-        raise NotImplementedError
-
-    def bounds(self) -> tuple[Number, Number]:
-        return -math.inf, math.inf
-
-
-@value
-class Elementwise(Initializer):
-    """An initializer whose entries are independent draws from one law."""
-
-    def law(self, request: Request) -> Law:
-        raise NotImplementedError
+    @abc.abstractmethod
+    def law(self, request: Request) -> "Law": ...
 
     def program(self, request: Request) -> Program:
-        return self.law(request).program(self, request)
+        return self.law(request).draw(request)
 
     @property
-    def entrywise(self) -> bool:
-        return not self.array_rank
+    def extent(self) -> Extent:
+        return Extent.STACK
 
 
-def need_real(who: object, request: Request) -> None:
-    if request.dtype.kind == "c":
-        raise ValueError(
-            f"{who} needs a real dtype, got {request.dtype}. "
-            "For complex weights use normal, variance_scaling or orthogonal."
-        )
+class Law(Elementwise):
+    """A distribution."""
+
+    @abc.abstractmethod
+    def draw(self, request: Request) -> Program: ...
+
+    @abc.abstractmethod
+    def density(self, x: np.ndarray) -> np.ndarray:
+        """The density for scalar arguments, apart from any point masses."""
+
+    @abc.abstractmethod
+    def bounds(self) -> tuple[Number, Number]: ...
+
+    def law(self, request: Request) -> "Law":
+        return self
 
 
-@dataclasses.dataclass(frozen=True)
+@dataclasses.dataclass(frozen=True, eq=False)
 class Uniform(Law):
     """Uniform on [low, high)."""
 
     low: Number
     high: Number
 
-    def program(self, who: object, request: Request) -> Program:
-        need_real(who, request)
+    def draw(self, request: Request) -> Program:
+        request.need_real()
         low, high = together(request, self.low, self.high)
         width = high - low
         return affine(
-            who, request, draws.uniform, shift=low, scale=width, low=low, high=high,
+            request, draws.uniform, shift=low, scale=width, low=low, high=high,
             spread=width / math.sqrt(12), half_open=True,
         )  # fmt: skip
 
@@ -82,32 +78,18 @@ class Uniform(Law):
         return self.low, self.high
 
 
-@dataclasses.dataclass(frozen=True)
-class Disk(Law):
-    """A complex draw of bounded modulus, times `scale`."""
-
-    standard: Callable[..., Any]
-    scale: Number
-
-    def program(self, who: object, request: Request) -> Program:
-        reach = draws.COMPLEX_CUT * self.scale
-        return affine(
-            who, request, self.standard, scale=self.scale, low=-reach, high=reach, spread=self.scale
-        )
-
-
-@dataclasses.dataclass(frozen=True)
+@dataclasses.dataclass(frozen=True, eq=False)
 class Normal(Law):
     """N(mean, std²)."""
 
     mean: Number
     std: Number
 
-    def program(self, who: object, request: Request) -> Program:
+    def draw(self, request: Request) -> Program:
         mean, std = together(request, self.mean, self.std)
         reach = draws.normal_reach(wide(request.dtype)) * std
         return affine(
-            who, request, draws.normal, shift=mean, scale=std, low=mean - reach, high=mean + reach,
+            request, draws.normal, shift=mean, scale=std, low=mean - reach, high=mean + reach,
             spread=std, bounded=False,
         )  # fmt: skip
 
@@ -118,7 +100,7 @@ class Normal(Law):
         return (-math.inf, math.inf) if self.std else (self.mean, self.mean)
 
 
-@dataclasses.dataclass(frozen=True)
+@dataclasses.dataclass(frozen=True, eq=False)
 class Window(Law):
     """N(mean, std²) cut, or clamped, to [a, b] in σ or, if `absolute`, in values."""
 
@@ -128,8 +110,15 @@ class Window(Law):
     b: Number
     absolute: bool = False
     clamp: bool = False
+    exact_std: bool = False
 
-    def in_sigma(self, mean: Any, std: Any, a: Any, b: Any) -> tuple[Any, Any]:
+    def law(self, request: Request) -> Law:
+        if not self.exact_std:
+            return self
+        std, measured = together(request, self.std, window_std(self.a, self.b, clamp=self.clamp))
+        return dataclasses.replace(self, std=std / measured, exact_std=False)
+
+    def in_sigma(self, mean: Number, std: Number, a: Number, b: Number) -> tuple[Number, Number]:
         """The bounds in σ, made finite."""
         xp = namespace(mean, std, a, b)
         a, b = xp.clip(a, -_FAR, _FAR), xp.clip(b, -_FAR, _FAR)
@@ -138,8 +127,8 @@ class Window(Law):
         unit = xp.where(std == 0, 1, std)
         return xp.clip((a - mean) / unit, -_FAR, _FAR), xp.clip((b - mean) / unit, -_FAR, _FAR)
 
-    def program(self, who: object, request: Request) -> Program:
-        need_real(who, request)
+    def draw(self, request: Request) -> Program:
+        request.need_real()
         mean, std, lower, upper = together(request, self.mean, self.std, self.a, self.b)
         xp = namespace(mean)
         # Tracers for the mean and the std leave a window in σ, and so the method, known.
@@ -155,7 +144,8 @@ class Window(Law):
         reach = draws.normal_reach(wide(request.dtype))
         if self.clamp and namespace(edge) is np and np.any((abs(edge) >= reach) & (std > 0)):
             raise ValueError(
-                f"{who} would be constant: no draw reaches {reach:.1f}σ. Use method='exact'."
+                f"{request.who} would be constant: no draw reaches {reach:.1f}σ. "
+                "Use method='exact'."
             )
         reach = xp.where(edge == 0, reach, xp.hypot(edge, reach + 0.4))
         low, high = mean + std * xp.maximum(a, -reach), mean + std * xp.minimum(b, reach)
@@ -164,13 +154,13 @@ class Window(Law):
             low, high = xp.where(std == 0, mean, low), xp.where(std == 0, mean, high)
         shift = mean if self.clamp else mean + std * edge
         return affine(
-            who, request, standard, *arguments, shift=shift, scale=std, low=low, high=high,
+            request, standard, *arguments, shift=shift, scale=std, low=low, high=high,
             spread=std * spread,
         )  # fmt: skip
 
     def _method(
-        self, a: Any, b: Any, edge: Any, dtype: np.dtype
-    ) -> tuple[Callable[..., Any], tuple[Any, ...]]:
+        self, a: Number, b: Number, edge: Number, dtype: np.dtype
+    ) -> tuple[Callable[..., Array], tuple[Number, ...]]:
         if self.clamp:
             return draws.normal, ()
         known = not is_traced(a, b)
@@ -198,7 +188,7 @@ class Window(Law):
         return self.mean + self.a * self.std, self.mean + self.b * self.std
 
 
-def _nearest_zero(a: Any, b: Any) -> Any:
+def _nearest_zero(a: Number, b: Number) -> Number:
     # Not `clip`, whose derivative is a half where a bound is 0.
     xp = namespace(a, b)
     return xp.where(a > 0, a, xp.where(b < 0, b, xp.zeros_like(b)))
@@ -222,7 +212,7 @@ def _scalar_window_std(a: float, b: float, clamp: bool) -> float:
     return float(_window_std(a, b, clamp))
 
 
-def _window_std(a: Any, b: Any, clamp: bool) -> Any:
+def _window_std(a: Number, b: Number, clamp: bool) -> Number:
     # By quadrature from the point nearest 0: the closed form cancels in narrow or far windows.
     xp = namespace(a, b)
     a, b = (bound[..., None] for bound in xp.broadcast_arrays(a, b))

@@ -1,47 +1,14 @@
 """Normal and truncated normal initializers."""
 
-from jaxinit._initializers.affine import together
-from jaxinit._initializers.arguments import (
-    DType,
-    Number,
-    as_dtype,
-    choice,
-    flag,
-    non_negative,
-    number,
-    violated,
-)
-from jaxinit._initializers.base import Initializer, value
-from jaxinit._initializers.laws import Elementwise, Law, Normal, Window, window_std
+from typing import Literal
+
+from jax.typing import ArrayLike, DTypeLike
+
+from jaxinit._base.arguments import as_dtype, choice, flag, literal, non_negative, number, violated
+from jaxinit._base.types import Number, Units
+from jaxinit._initializers.base import NamedInitializer
+from jaxinit._initializers.laws import Normal, Window
 from jaxinit._initializers.registry import register
-from jaxinit._initializers.request import Request
-
-
-@value
-class PlainNormal(Elementwise):
-    mean: Number
-    std: Number
-
-    def law(self, request: Request) -> Law:
-        return Normal(self.mean, self.std)
-
-
-@value
-class TruncatedNormal(Elementwise):
-    mean: Number
-    std: Number
-    a: Number
-    b: Number
-    absolute: bool = False
-    clamp: bool = False
-    exact_std: bool = False
-
-    def law(self, request: Request) -> Law:
-        std = self.std
-        if self.exact_std:
-            std, measured = together(request, std, window_std(self.a, self.b, clamp=self.clamp))
-            std = std / measured
-        return Window(self.mean, std, self.a, self.b, self.absolute, self.clamp)
 
 
 def _window(**bounds: Number) -> tuple[Number, Number]:
@@ -57,7 +24,9 @@ def _window(**bounds: Number) -> tuple[Number, Number]:
 
 
 @register("normal")
-def normal(stddev: Number = 0.01, dtype: DType = None, *, mean: Number = 0.0) -> Initializer:
+def normal(
+    stddev: ArrayLike = 0.01, dtype: DTypeLike | None = None, *, mean: ArrayLike = 0.0
+) -> NamedInitializer:
     """Draw from N(mean, stddev²).
 
     Args:
@@ -71,21 +40,21 @@ def normal(stddev: Number = 0.01, dtype: DType = None, *, mean: Number = 0.0) ->
         1.000 0.020
     """
     dtype = as_dtype(dtype, meant=f"normal({dtype}, mean={stddev})")
-    return PlainNormal(number("mean", mean), non_negative("stddev", stddev), dtype=dtype)
+    return NamedInitializer(Normal(number("mean", mean), non_negative("stddev", stddev)), dtype)
 
 
 @register("trunc_normal")
 def trunc_normal(
-    mean: Number = 0.0,
-    std: Number = 1.0,
-    a: Number = -2.0,
-    b: Number = 2.0,
+    mean: ArrayLike = 0.0,
+    std: ArrayLike = 1.0,
+    a: ArrayLike = -2.0,
+    b: ArrayLike = 2.0,
     *,
-    units: str | None = None,
-    method: str = "exact",
+    units: Units | None = None,
+    method: Literal["exact", "clamp"] = "exact",
     exact_std: bool = False,
-    dtype: DType = None,
-) -> Initializer:
+    dtype: DTypeLike | None = None,
+) -> NamedInitializer:
     """Draw from N(mean, std²) cut to [mean + a·std, mean + b·std], as ViT does.
 
     Any window works: lopsided, one-sided, infinite, narrow, or far in a tail.
@@ -118,7 +87,7 @@ def trunc_normal(
             f'{call}, units="absolute"). If they are in standard deviations, write '
             f'{call}, units="std").'
         )
-    absolute = units is not None and choice("units", units, ("std", "absolute")) == "absolute"
+    absolute = units is not None and literal("units", units, Units) == "absolute"
     clamp = choice("method", method, ("exact", "clamp")) == "clamp"
     exact_std = flag("exact_std", exact_std)
     if exact_std and (absolute or violated(lambda a, b: (a > 0) | (b < 0), a, b)):
@@ -128,13 +97,16 @@ def trunc_normal(
         )
     if absolute and violated(lambda m, s, a, b: (s == 0) & ((m < a) | (m > b)), mean, std, a, b):
         raise ValueError(f"With std=0 the mean must lie in [{a}, {b}], got mean={mean}.")
-    return TruncatedNormal(mean, std, a, b, absolute, clamp, exact_std, dtype=as_dtype(dtype))
+    return NamedInitializer(Window(mean, std, a, b, absolute, clamp, exact_std), as_dtype(dtype))
 
 
 @register("truncated_normal")
 def truncated_normal(
-    stddev: Number = 0.01, dtype: DType = None, lower: Number = -2.0, upper: Number = 2.0
-) -> Initializer:
+    stddev: ArrayLike = 0.01,
+    dtype: DTypeLike | None = None,
+    lower: ArrayLike = -2.0,
+    upper: ArrayLike = 2.0,
+) -> NamedInitializer:
     """Draw from N(0, stddev²) cut to [lower, upper]·stddev: JAX's spelling of `trunc_normal`.
 
     Args:
@@ -149,4 +121,4 @@ def truncated_normal(
     """
     dtype = as_dtype(dtype, meant=f"trunc_normal(mean={stddev}, std={dtype})")
     a, b = _window(lower=lower, upper=upper)
-    return TruncatedNormal(0.0, non_negative("stddev", stddev), a, b, dtype=dtype)
+    return NamedInitializer(Window(0.0, non_negative("stddev", stddev), a, b), dtype)

@@ -1,23 +1,17 @@
 """Orthogonal initializers."""
 
+import dataclasses
 import math
 
 import jax
 import numpy as np
 from jax import Array
+from jax.typing import ArrayLike, DTypeLike
 
+from jaxinit._base.arguments import OUT_AXIS, any_given, as_dtype, axis_in, number, one_axis
+from jaxinit._base.types import Number
 from jaxinit._initializers.affine import affine
-from jaxinit._initializers.arguments import (
-    OUT_AXIS,
-    DType,
-    Number,
-    any_given,
-    as_dtype,
-    axis_in,
-    integer,
-    number,
-)
-from jaxinit._initializers.base import Initializer, value
+from jaxinit._initializers.base import NamedInitializer
 from jaxinit._initializers.identity import at_centre
 from jaxinit._initializers.registry import register
 from jaxinit._initializers.request import Request
@@ -27,15 +21,19 @@ from jaxinit._sampling.program import Program
 from jaxinit._sampling.rounding import wide
 
 
-@value
+@dataclasses.dataclass(frozen=True, eq=False)
 class Orthogonal(Structured):
     scale: Number
-    column_axis: int
+    column_axis: int | None  # None leaves it to the layer
+
+    def program(self, request: Request) -> Program:
+        given = self.column_axis is not None
+        return self.matrix_program(request) if given else super().program(request)
 
     def matrix_program(self, request: Request) -> Program:
-        request.need_rank(self, 2, "of at least 2 axes")
+        request.need_rank(2, "of at least 2 axes")
         shape = request.shape
-        axis = axis_in("column_axis", self.column_axis, shape)
+        axis = axis_in("column_axis", -1 if self.column_axis is None else self.column_axis, shape)
         matrix = math.prod(shape) // shape[axis], shape[axis]
         order = (*(other for other in range(len(shape)) if other != axis), axis)
         standard = rearranged(
@@ -45,21 +43,21 @@ class Orthogonal(Structured):
 
     def _scaled(self, request: Request, standard: Program, length: int) -> Program:
         return affine(
-            self, request, standard, scale=self.scale, low=-self.scale, high=self.scale,
+            request, standard, scale=self.scale, low=-self.scale, high=self.scale,
             spread=self.scale / math.sqrt(length), bounded=False,
         )  # fmt: skip
 
 
-@value
+@dataclasses.dataclass(frozen=True, eq=False)
 class DeltaOrthogonal(Orthogonal):
     def matrix_program(self, request: Request) -> Program:
-        request.need_rank(self, 3, "(*taps, inputs, outputs)")
+        request.need_rank(3, "(*taps, inputs, outputs)")
         inputs, outputs = request.shape[-2:]
-        axis_in("column_axis", self.column_axis, (inputs, outputs))
-        groups = request.layer.groups if request.layer else 1
+        axis_in("column_axis", self.column_axis or 0, (inputs, outputs))
+        groups = request.layout.groups if request.layout else 1
         if inputs > outputs // groups:
             raise ValueError(
-                f"{self} cannot keep norms with more inputs than outputs, got shape "
+                f"{request.who} cannot keep norms with more inputs than outputs, got shape "
                 f"{request.shape}. Use orthogonal() for a layer that narrows."
             )
         shape = inputs, outputs // groups
@@ -76,8 +74,8 @@ def _in_groups(key: Array, *, shape: tuple[int, int], groups: int, dtype: np.dty
 
 @register("orthogonal")
 def orthogonal(
-    scale: Number = 1.0, column_axis: int = OUT_AXIS, dtype: DType = None
-) -> Initializer:
+    scale: ArrayLike = 1.0, column_axis: int = OUT_AXIS, dtype: DTypeLike | None = None
+) -> NamedInitializer:
     """Draw a uniformly distributed (Haar) matrix with orthonormal columns, or rows if it is wide.
 
     It has the distribution of JAX's `orthogonal`, but not its values.
@@ -100,8 +98,8 @@ def orthogonal(
 
 @register("delta_orthogonal")
 def delta_orthogonal(
-    scale: Number = 1.0, column_axis: int = OUT_AXIS, dtype: DType = None
-) -> Initializer:
+    scale: ArrayLike = 1.0, column_axis: int = OUT_AXIS, dtype: DTypeLike | None = None
+) -> NamedInitializer:
     """Draw a convolution kernel that keeps norms: orthogonal at its centre tap, and 0 elsewhere.
 
     Args:
@@ -119,10 +117,8 @@ def delta_orthogonal(
     return _make(DeltaOrthogonal, scale, column_axis, dtype)
 
 
-def _make(kind: type[Orthogonal], scale: Number, column_axis: int, dtype: DType) -> Initializer:
-    return kind(
-        number("scale", scale),
-        integer("column_axis", column_axis),
-        own_axes=any_given(column_axis),
-        dtype=as_dtype(dtype),
-    )
+def _make(
+    kind: type[Orthogonal], scale: Number, column_axis: int, dtype: DTypeLike | None
+) -> NamedInitializer:
+    axis = one_axis("column_axis", column_axis) if any_given(column_axis) else None
+    return NamedInitializer(kind(number("scale", scale), axis), as_dtype(dtype))

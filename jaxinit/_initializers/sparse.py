@@ -1,15 +1,18 @@
 """Sparse matrices."""
 
+import dataclasses
 import math
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
+from jax.typing import ArrayLike, DTypeLike
 
-from jaxinit._initializers.arguments import DType, Number, as_dtype, non_negative, number
-from jaxinit._initializers.base import Initializer, value
-from jaxinit._initializers.laws import Normal, need_real
+from jaxinit._base.arguments import as_dtype, non_negative, number
+from jaxinit._base.types import Number
+from jaxinit._initializers.base import NamedInitializer
+from jaxinit._initializers.laws import Normal
 from jaxinit._initializers.registry import register
 from jaxinit._initializers.request import Request
 from jaxinit._initializers.views import Structured
@@ -18,22 +21,23 @@ from jaxinit._sampling.rounding import smallest
 from jaxinit._sampling.subsets import choose_in_rows
 
 
-@value
+@dataclasses.dataclass(frozen=True, eq=False)
 class Sparse(Structured):
     sparsity: float
     std: Number
 
     def matrix_program(self, request: Request) -> Program:
-        need_real(self, request)
+        request.need_real()
         if len(request.shape) != 2:
-            raise ValueError(f"{self} needs a shape (inputs, outputs), got {request.shape}.")
+            raise ValueError(f"{request.who} needs a shape (inputs, outputs), got {request.shape}.")
         outputs = request.shape[1]
         zeros = math.ceil(self.sparsity * outputs)
         if zeros == outputs and self.sparsity < 1:
             raise ValueError(
-                f"{self} would zero all {outputs} outputs of each input. Use a lower sparsity."
+                f"{request.who} would zero all {outputs} outputs of each input. "
+                "Use a lower sparsity."
             )
-        weights = Normal(0.0, self.std).program(self, request)
+        weights = Normal(0.0, self.std).program(request)
         return Program.of(_thin, weights, np.uint32(zeros), self.std * request.factor != 0)
 
 
@@ -48,7 +52,9 @@ def _thin(key: Array, weights: Program, zeros: Array, nonzero: Array) -> Array:
 
 
 @register("sparse")
-def sparse(sparsity: float, stddev: Number = 0.01, *, dtype: DType = None) -> Initializer:
+def sparse(
+    sparsity: float, stddev: ArrayLike = 0.01, *, dtype: DTypeLike | None = None
+) -> NamedInitializer:
     """Draw from N(0, stddev²), with exactly ⌈sparsity · outputs⌉ zeros for each input unit.
 
     Args:
@@ -65,4 +71,4 @@ def sparse(sparsity: float, stddev: Number = 0.01, *, dtype: DType = None) -> In
     sparsity = number("sparsity", sparsity)
     if not isinstance(sparsity, float) or not 0 <= sparsity <= 1:
         raise ValueError(f"sparsity must be one fixed number from 0 to 1, got {sparsity}.")
-    return Sparse(sparsity, non_negative("stddev", stddev), dtype=as_dtype(dtype))
+    return NamedInitializer(Sparse(sparsity, non_negative("stddev", stddev)), as_dtype(dtype))

@@ -1,95 +1,102 @@
 """Initializers whose variance follows the layer's fans."""
 
+import dataclasses
 import math
-from typing import Any, Protocol
 
-from jaxinit._initializers.affine import together
-from jaxinit._initializers.arguments import (
+from jax.typing import ArrayLike, DTypeLike
+
+from jaxinit._base.arguments import (
     IN_AXIS,
     OUT_AXIS,
-    Axes,
-    DType,
-    Number,
     any_given,
     as_dtype,
+    axes,
     axis_in,
-    choice,
     flag,
-    integers,
+    literal,
     non_negative,
     positive,
 )
-from jaxinit._initializers.base import Initializer, value
-from jaxinit._initializers.gain import gain as gain_of
-from jaxinit._initializers.laws import Disk, Elementwise, Law, Normal, Uniform, Window
+from jaxinit._base.types import Axes, Distribution, FanMode, Number
+from jaxinit._initializers.affine import affine, together
+from jaxinit._initializers.base import Extent, NamedInitializer
+from jaxinit._initializers.laws import Elementwise, Law, Normal, Uniform, Window
 from jaxinit._initializers.registry import register
 from jaxinit._initializers.request import Request
 from jaxinit._sampling import draws
+from jaxinit._sampling.program import Program
 
-_MODES = {
+_FANS: dict[FanMode, tuple[str, ...]] = {
     "fan_in": ("fan_in",),
     "fan_out": ("fan_out",),
     "fan_avg": ("fan_in", "fan_out"),
     "fan_geo_avg": ("fan_in", "fan_out"),
 }
-_DISTRIBUTIONS = ("truncated_normal", "normal", "uniform")
 # The std that is left after the cut at 2, on the line and in the plane.
 _CUT_STD = math.sqrt(1 - 4 * math.exp(-2) / math.sqrt(math.tau) / math.erf(math.sqrt(2)))
 _COMPLEX_CUT_STD = math.sqrt(1 - 4 / math.expm1(4))
 
 
-@value
+@dataclasses.dataclass(frozen=True, eq=False)
 class VarianceScaling(Elementwise):
     """Variance scale / fan ** power."""
 
     scale: Number
-    mode: str
-    distribution: str
+    mode: FanMode
+    distribution: Distribution
     fan_in: Number | None
     fan_out: Number | None
     axes: tuple[tuple[int, ...], ...] | None = None  # inputs, outputs, batch; None if not given
     power: int = 1
 
     @property
-    def entrywise(self) -> bool:
-        return self.axes is None and super().entrywise
+    def extent(self) -> Extent:
+        return Extent.STACK if self.axes is None else Extent.GATE
+
+    def program(self, request: Request) -> Program:
+        if request.dtype.kind != "c" or self.distribution == "normal":
+            return super().program(request)
+        is_cut = self.distribution == "truncated_normal"
+        scale = self._std(request) / (_COMPLEX_CUT_STD if is_cut else 1)
+        standard, reach = draws.truncated_disk if is_cut else draws.disk, draws.COMPLEX_CUT * scale
+        return affine(request, standard, scale=scale, low=-reach, high=reach, spread=scale)
 
     def law(self, request: Request) -> Law:
-        fans = (self._fan(name, request) for name in _MODES[self.mode])
-        scale, first, *others = together(request, self.scale, *fans)
-        last = others[0] if others else first
-        fan = (first * last) ** 0.5 if self.mode == "fan_geo_avg" else (first + last) / 2
-        std = (scale / fan**self.power) ** 0.5
-        is_complex = request.dtype.kind == "c"
+        std = self._std(request)
         if self.distribution == "normal":
             return Normal(0.0, std)
         if self.distribution == "uniform":
-            limit = math.sqrt(3) * std
-            return Disk(draws.disk, std) if is_complex else Uniform(-limit, limit)
-        if is_complex:
-            return Disk(draws.truncated_disk, std / _COMPLEX_CUT_STD)
+            return Uniform(-math.sqrt(3) * std, math.sqrt(3) * std)
         return Window(0.0, std / _CUT_STD, -2.0, 2.0)
+
+    def _std(self, request: Request) -> Number:
+        fans = (self._fan(name, request) for name in _FANS[self.mode])
+        scale, first, *others = together(request, self.scale, *fans)
+        last = others[0] if others else first
+        fan = (first * last) ** 0.5 if self.mode == "fan_geo_avg" else (first + last) / 2
+        return (scale / fan**self.power) ** 0.5
 
     def _fan(self, name: str, request: Request) -> Number:
         if getattr(self, name) is not None:
             return getattr(self, name)
-        if request.layer is not None and self.axes is None:
-            if getattr(request.layer, name) is None:
+        if request.layout is not None and self.axes is None:
+            if getattr(request.layout, name) is None:
                 raise ValueError(
-                    f"{self} needs {name}, which cannot be known for this parameter. Pass "
+                    f"{request.who} needs {name}, which cannot be known for this parameter. Pass "
                     f"{name}=, or in_axis= and out_axis=, or describe it with register_layer."
                 )
-            return getattr(request.layer, name)
+            return getattr(request.layout, name)
         shape = request.shape
         in_axis, out_axis, batch_axis = self.axes or ((-2,), (-1,), ())
         if len(shape) < 2 and in_axis == (-2,):
             raise ValueError(
-                f"{self} cannot read {name} from shape {shape}, which needs at least 2 axes. For "
+                f"{request.who} cannot read {name} from shape {shape}, "
+                "which needs at least 2 axes. For "
                 f"a bias, pass {name}=, or use a scheme, which knows the layer's fans."
             )
         inputs, outputs, batch = (
-            request.size(tuple(axis_in(label, axis, shape) for axis in axes))
-            for label, axes in (
+            request.size(tuple(axis_in(label, axis, shape) for axis in each))
+            for label, each in (
                 ("in_axis", in_axis),
                 ("out_axis", out_axis),
                 ("batch_axis", batch_axis),
@@ -104,17 +111,17 @@ def _optional_fan(name: str, fan: Number | None) -> Number | None:
 
 @register("variance_scaling")
 def variance_scaling(
-    scale: Number,
-    mode: str,
-    distribution: str,
+    scale: ArrayLike,
+    mode: FanMode,
+    distribution: Distribution,
     in_axis: Axes = IN_AXIS,
     out_axis: Axes = OUT_AXIS,
     batch_axis: Axes = (),
-    dtype: DType = None,
+    dtype: DTypeLike | None = None,
     *,
-    fan_in: Number | None = None,
-    fan_out: Number | None = None,
-) -> Initializer:
+    fan_in: ArrayLike | None = None,
+    fan_out: ArrayLike | None = None,
+) -> NamedInitializer:
     """Draw with mean 0 and variance scale / fan.
 
     Under a rule, the fans are the layer's true ones unless fans or axes are given here.
@@ -136,107 +143,22 @@ def variance_scaling(
         >>> print(f"{init(jax.random.key(0), (200, 500)).std():.2f}")
         0.10
     """
-    axes = (
-        integers("in_axis", in_axis),
-        integers("out_axis", out_axis),
-        integers("batch_axis", batch_axis),
-    )
-    return VarianceScaling(
+    given = axes("in_axis", in_axis), axes("out_axis", out_axis), axes("batch_axis", batch_axis)
+    recipe = VarianceScaling(
         non_negative("scale", scale),
-        choice("mode", mode, _MODES),
-        choice("distribution", distribution, _DISTRIBUTIONS),
+        literal("mode", mode, FanMode),
+        literal("distribution", distribution, Distribution),
         _optional_fan("fan_in", fan_in),
         _optional_fan("fan_out", fan_out),
-        axes if any_given(in_axis, out_axis) or axes[2] else None,
-        dtype=as_dtype(dtype),
+        given if any_given(in_axis, out_axis) or given[2] else None,
     )
-
-
-class _Preset(Protocol):
-    def __call__(
-        self,
-        in_axis: Axes = ...,
-        out_axis: Axes = ...,
-        batch_axis: Axes = ...,
-        dtype: DType = ...,
-        *,
-        gain: Number | str | None = ...,
-        mode: str = ...,
-        distribution: str = ...,
-        fan_in: Number | None = ...,
-        fan_out: Number | None = ...,
-    ) -> Initializer: ...
-
-
-_PRESET_DOC = """Draw from a {distribution} with std = gain / √{mode}.
-
-    Args:
-        in_axis, out_axis, batch_axis, dtype, fan_in, fan_out: As in `variance_scaling`.
-        gain: √{scale:g} unless given: a number, or the name of an activation for `gain`.
-        mode: Another fan than "{mode}".
-        distribution: Another distribution than "{distribution}".
-
-    Example:
-        >>> print(f"{{jaxinit.{name}()(jax.random.key(0), (400, 400)).std():.3f}}")
-        {std:.3f}
-
-    Reference: {paper}.
-    """
-
-
-def _preset(
-    name: str, scale: float, mode: str, distribution: str, paper: str, *aliases: str
-) -> _Preset:
-    def preset(
-        in_axis: Axes = IN_AXIS,
-        out_axis: Axes = OUT_AXIS,
-        batch_axis: Axes = (),
-        dtype: DType = None,
-        *,
-        gain: Number | str | None = None,
-        mode: str = mode,
-        distribution: str = distribution,
-        fan_in: Number | None = None,
-        fan_out: Number | None = None,
-    ) -> Initializer:
-        variance = scale if gain is None else read_gain(gain) ** 2
-        return variance_scaling(
-            variance, mode, distribution, in_axis, out_axis, batch_axis, dtype,
-            fan_in=fan_in, fan_out=fan_out,
-        )  # fmt: skip
-
-    preset.__name__ = preset.__qualname__ = name
-    preset.__doc__ = _PRESET_DOC.format(
-        name=name, scale=scale, mode=mode, distribution=distribution, paper=paper,
-        std=math.sqrt(scale / 400),
-    )  # fmt: skip
-    return register(name, *aliases)(preset)
-
-
-def read_gain(gain: Any) -> Number:
-    """Return a gain from a number or an activation."""
-    is_activation = callable(gain) or (isinstance(gain, str) and gain.strip()[:1].isalpha())
-    return gain_of(gain) if is_activation else non_negative("gain", gain)
-
-
-_GLOROT = "Glorot and Bengio, AISTATS 2010"
-_HE = 'He et al., 2015, "Delving Deep into Rectifiers"'
-_LECUN = 'LeCun et al., 1998, "Efficient BackProp"'
-
-xavier_uniform = _preset("xavier_uniform", 1, "fan_avg", "uniform", _GLOROT, "Xavier")
-xavier_normal = _preset("xavier_normal", 1, "fan_avg", "truncated_normal", _GLOROT)
-glorot_uniform = _preset("glorot_uniform", 1, "fan_avg", "uniform", _GLOROT)
-glorot_normal = _preset("glorot_normal", 1, "fan_avg", "truncated_normal", _GLOROT)
-he_uniform = _preset("he_uniform", 2, "fan_in", "uniform", _HE)
-he_normal = _preset("he_normal", 2, "fan_in", "truncated_normal", _HE)
-kaiming_uniform = _preset("kaiming_uniform", 2, "fan_in", "uniform", _HE)
-kaiming_normal = _preset("kaiming_normal", 2, "fan_in", "truncated_normal", _HE)
-lecun_uniform = _preset("lecun_uniform", 1, "fan_in", "uniform", _LECUN)
-lecun_normal = _preset("lecun_normal", 1, "fan_in", "truncated_normal", _LECUN)
+    return NamedInitializer(recipe, as_dtype(dtype))
 
 
 @register("fan_in_uniform", "Default")
-def fan_in_uniform(*, fan_in: Number | None = None, dtype: DType = None) -> Initializer:
+def fan_in_uniform(
+    *, fan_in: ArrayLike | None = None, dtype: DTypeLike | None = None
+) -> NamedInitializer:
     """Draw uniformly from ±1/√fan_in, as BigDL and PyTorch do by default.
 
     Args:
@@ -253,8 +175,12 @@ def fan_in_uniform(*, fan_in: Number | None = None, dtype: DType = None) -> Init
 
 @register("siren")
 def siren(
-    omega: Number = 30.0, first: bool = False, *, fan_in: Number | None = None, dtype: DType = None
-) -> Initializer:
+    omega: ArrayLike = 30.0,
+    first: bool = False,
+    *,
+    fan_in: ArrayLike | None = None,
+    dtype: DTypeLike | None = None,
+) -> NamedInitializer:
     """Draw uniformly from ±√(6/fan_in)/omega, for a layer that computes sin(omega·(Wx + b)).
 
     Args:
@@ -273,6 +199,5 @@ def siren(
     omega = positive("omega", omega)
     scale, power = (1 / 3, 2) if flag("first", first) else (2 / omega**2, 1)
     fan = _optional_fan("fan_in", fan_in)
-    return VarianceScaling(
-        scale, "fan_in", "uniform", fan, None, None, power, dtype=as_dtype(dtype)
-    )
+    recipe = VarianceScaling(scale, "fan_in", "uniform", fan, None, None, power)
+    return NamedInitializer(recipe, as_dtype(dtype))

@@ -1,47 +1,64 @@
 """A layer's parameter seen as (*taps, inputs, outputs), whatever order the layer stores it in."""
 
+import abc
 import dataclasses
 import math
 from collections.abc import Callable
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jaxinit._initializers.base import Initializer, value
+from jaxinit._base.types import Shape
+from jaxinit._initializers.base import NamedInitializer, Recipe
 from jaxinit._initializers.request import Request
-from jaxinit._sampling.bits import Shape
 from jaxinit._sampling.program import Program
 
 
 def through_matrix(request: Request, program: Callable[[Request], Program]) -> Program:
     """Run `program` on the standard layout, and store its result in the layer's."""
-    layer = request.layer
-    if layer is None or not layer.out_axis:
+    layout = request.layout
+    if layout is None or not layout.out_axis:
         return program(request)
-    channels = layer.in_axis + layer.out_axis
-    taps = tuple(
-        axis for axis in range(len(request.shape)) if axis not in channels + layer.batch_axis
-    )
-    groups = [*((axis,) for axis in taps), *filter(None, (layer.in_axis, layer.out_axis))]
+    channels = layout.in_axis + layout.out_axis
+    taps = tuple(a for a in range(len(request.shape)) if a not in channels + layout.batch_axis)
+    groups = [*((axis,) for axis in taps), *filter(None, (layout.in_axis, layout.out_axis))]
     shape = tuple(map(request.size, groups))
-    in_axis = (len(taps),) if layer.in_axis else ()
-    matrix = dataclasses.replace(layer, in_axis=in_axis, out_axis=(len(shape) - 1,), batch_axis=())
-    inner = program(dataclasses.replace(request, shape=shape, layer=matrix))
-    return stacked(inner, request.shape, layer.batch_axis, taps + channels)
+    in_axis = (len(taps),) if layout.in_axis else ()
+    matrix = layout.changed(in_axis=in_axis, out_axis=(len(shape) - 1,), batch_axis=())
+    inner = dataclasses.replace(request, shape=shape, layout=matrix)
+    return stacked(lambda: program(inner), request.shape, layout.batch_axis, taps + channels)
 
 
-def stacked(inner: Program, shape: Shape, axes: tuple[int, ...], order: tuple[int, ...]) -> Program:
+def stacked(
+    plan: Callable[[], Program], shape: Shape, axes: tuple[int, ...], order: tuple[int, ...]
+) -> Program:
     """Return `shape`, with a draw of its own, running over `order`, at each index of `axes`."""
+    inner, count = plan(), math.prod(shape[axis] for axis in axes)
     if axes:
-        count = math.prod(shape[axis] for axis in axes)
-        inner = Program.of(_repeat, inner, random=inner.random, count=count)
+        each = [inner, *(plan() for _ in range(count - 1))] if inner.fresh else [inner]
+        inner = Program.of(_repeat, *each, random=any(p.random for p in each), count=count)
     return rearranged(inner, shape, axes + order)
 
 
-def _repeat(key: Array | None, inner: Program, *, count: int) -> Array:
+def _repeat(key: Array | None, *each: Program, count: int) -> Array:
     keys = jax.random.split(key, count) if key is not None else None
-    return jax.vmap(inner, axis_size=count)(keys)
+    if len(each) == 1:
+        return jax.vmap(each[0], axis_size=count)(keys)
+    if len(set(map(jax.tree.structure, each))) == 1:  # one compiled copy serves them all
+        together = jax.tree.map(lambda *operands: jnp.stack(operands), *each)
+        return jax.vmap(Program.__call__, axis_size=count)(together, keys)
+    return jnp.stack([p(None if keys is None else keys[i]) for i, p in enumerate(each)])
+
+
+def side_by_side(init: NamedInitializer, request: Request, axis: int, count: int) -> Program:
+    """Draw `count` equal blocks along an axis, each by itself."""
+    block = request.resized(axis, request.shape[axis] // count)
+    shape = (*request.shape[:axis], count, *block.shape[axis:])
+    order = tuple(other for other in range(len(shape)) if other != axis)
+    apart = stacked(lambda: init.plan(block), shape, (axis,), order)
+    return rearranged(apart, request.shape, tuple(range(len(request.shape))))
 
 
 def rearranged(inner: Program, shape: Shape, order: tuple[int, ...]) -> Program:
@@ -54,17 +71,12 @@ def _rearrange(key: Array, inner: Program, *, shape: Shape, order: tuple[int, ..
     return values.transpose(np.argsort(order).tolist())
 
 
-@value
-class Structured(Initializer):
-    """An initializer whose entries depend on where the inputs and the outputs lie."""
+class Structured(Recipe):
+    """A recipe whose entries depend on where the inputs and the outputs lie."""
 
-    own_axes: bool = dataclasses.field(default=False, kw_only=True)
+    @abc.abstractmethod
+    def matrix_program(self, request: Request) -> Program:
+        """`program`, for the order (*taps, inputs, outputs)."""
 
     def program(self, request: Request) -> Program:
-        if self.own_axes:
-            return self.matrix_program(request)
         return through_matrix(request, self.matrix_program)
-
-    def matrix_program(self, request: Request) -> Program:
-        """`program`, for the layout (*taps, inputs, outputs) or for the initializer's own axes."""
-        raise NotImplementedError

@@ -5,6 +5,7 @@ and no temporary memory.
 """
 
 import math
+from collections.abc import Callable
 from functools import cache
 from typing import Any
 
@@ -12,7 +13,9 @@ import jax
 import numpy as np
 from jax import Array, lax
 
-Shape = tuple[int, ...]
+from jaxinit._base.compat import can_shard_mulhi, define_key_type
+from jaxinit._base.types import Leaf, Shape
+
 Word = Any  # a uint32 array or scalar
 
 _u32 = np.uint32
@@ -43,7 +46,7 @@ def threefry(key: tuple[Word, Word], counter: tuple[Word, Word]) -> tuple[Array,
 
 def high_product(a: Word, b: Word) -> Array:
     """The high word of a 64-bit product."""
-    if jax.__version_info__ >= (0, 12) or jax.device_count() == 1:
+    if can_shard_mulhi():
         return lax.mulhi(a, b)
     # Before 0.12, XLA cannot partition mulhi over devices.
     (a1, a0), (b1, b0) = ((word >> 16, word & 0xFFFF) for word in (a, b))
@@ -119,13 +122,13 @@ def _philox_bits(data: Array, width: int, shape: Shape) -> Array:
     return lax.select((low & 2) == 2, lax.select(odd, d, c), lax.select(odd, b, a))
 
 
-def is_default_threefry(key: Any) -> bool:
+def is_default_threefry(key: Leaf) -> bool:
     """Whether this key, or type of key, gives the bits that the fused Threefry gives."""
     partitionable = jax.threefry_partitionable.value
     return partitionable and key.dtype == jax.random.key_dtype("threefry2x32")
 
 
-def _generator(key: Array, shape: Shape) -> Any:
+def _generator(key: Array, shape: Shape) -> Callable[..., Array] | None:
     if is_default_threefry(key):
         return None if any(map(jax.export.is_symbolic_dim, shape)) else _threefry_bits
     return _philox_bits if key.dtype == jax.random.key_dtype("philox4x32") else None
@@ -140,21 +143,8 @@ def random_bits(key: Array, width: int, shape: Shape) -> Array:
 
 
 @cache
-def _implementation(generator: Any) -> Any:
-    from jax.extend.random import define_prng_impl
-
-    def only_draws(*_: Any) -> Any:
-        raise NotImplementedError("A fused key only draws. Split the key before fusing it.")
-
-    return define_prng_impl(
-        key_shape=(2,),
-        seed=only_draws,
-        split=only_draws,
-        fold_in=only_draws,
-        random_bits=generator,
-        name=f"jaxinit{generator.__name__}",
-        tag=f"jaxinit{generator.__name__}",
-    )
+def _implementation(generator: Callable[..., Array]) -> Any:
+    return define_key_type(f"jaxinit{generator.__name__}", generator)
 
 
 def fused(key: Array, shape: Shape) -> Array:

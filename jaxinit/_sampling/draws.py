@@ -1,15 +1,16 @@
 """Standard draws in float32 or wider, each from the same uniform as `jax.random`'s."""
 
 import math
+from collections.abc import Callable
 from functools import cache
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jaxinit._sampling.bits import Shape, fused, random_bits
+from jaxinit._base.types import Number, Shape
+from jaxinit._sampling.bits import fused, random_bits
 from jaxinit._sampling.quantiles import normal_quantile, two_sigma_quantile
 from jaxinit._sampling.tails import tail_offset
 
@@ -55,7 +56,7 @@ def two_sigma(key: Array, shape: Shape, dtype: np.dtype) -> Array:
     return central_window(key, shape, dtype, -2.0, 2.0)
 
 
-def central_window(key: Array, shape: Shape, dtype: np.dtype, a: Any, b: Any) -> Array:
+def central_window(key: Array, shape: Shape, dtype: np.dtype, a: Number, b: Number) -> Array:
     """N(0, 1) cut to a ≤ 0 ≤ b. An end draw can return a bound, however far away it is."""
     return jax.random.truncated_normal(fused(key, shape), a, b, shape, dtype)
 
@@ -84,7 +85,9 @@ def any_window(
     )
 
 
-def _polar(key: Array, shape: Shape, dtype: np.dtype, squared_radius: Any) -> Array:
+def _polar(
+    key: Array, shape: Shape, dtype: np.dtype, squared_radius: Callable[[Array], Array]
+) -> Array:
     u, turn = (uniform(k, shape, jnp.finfo(dtype).dtype) for k in jax.random.split(key))
     radius, angle = jnp.sqrt(squared_radius(u)), 2 * math.pi * turn
     return lax.complex(radius * jnp.cos(angle), radius * jnp.sin(angle))

@@ -1,42 +1,56 @@
 """A draw as data, and the one `jit` that runs it."""
 
 import dataclasses
-from collections.abc import Callable
-from functools import cache, lru_cache
-from typing import Any
+from collections.abc import Callable, Hashable
+from functools import lru_cache
 
 import jax
 import numpy as np
 from jax import Array
-from jax.sharding import NamedSharding, PartitionSpec, Sharding
+
+from jaxinit._base.arguments import is_key_dtype
+from jaxinit._base.compat import at_top_level, compiler_options
+from jaxinit._base.types import Leaf, Placement, PyTree
+from jaxinit._sampling.shards import checked, in_shards, is_typed, within_reach
 
 
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
 class Program:
-    """`function(key, *operands, **options)`. New operands compile nothing; new options do."""
+    """`function(key, *operands, **options)`. New operands compile nothing; new options do.
+
+    It is `random` if it uses the key, and `fresh` if it came from a user's function, which must
+    run again for another draw.
+    """
 
     function: Callable[..., Array] = dataclasses.field(metadata={"static": True})
-    options: tuple[tuple[str, Any], ...] = dataclasses.field(metadata={"static": True})
+    options: tuple[tuple[str, Hashable], ...] = dataclasses.field(metadata={"static": True})
     random: bool = dataclasses.field(metadata={"static": True})
-    operands: tuple[Any, ...]
+    fresh: bool = dataclasses.field(metadata={"static": True})
+    operands: tuple[PyTree, ...]
 
     @classmethod
     def of(
-        cls, function: Callable[..., Array], *operands: Any, random: bool = True, **options: Any
+        cls,
+        function: Callable[..., Array],
+        *operands: PyTree,
+        random: bool = True,
+        fresh: bool = False,
+        **options: Hashable,
     ) -> "Program":
-        return cls(function, tuple(options.items()), random, operands)
+        fresh = fresh or any(isinstance(inner, Program) and inner.fresh for inner in operands)
+        return cls(function, tuple(options.items()), random, fresh, operands)
 
-    def __call__(self, key: Any) -> Array:
+    def __call__(self, key: Array | None) -> Array:
         return self.function(key, *self.operands, **dict(self.options))
 
 
-def typed_key(key: Any) -> Array:
+def typed_key(key: Leaf) -> Array:
     """Return one typed key, from a typed or a legacy one."""
     dtype = getattr(key, "dtype", None)
     if dtype == np.uint32 and key.ndim:
         key = jax.random.wrap_key_data(key)
-    elif dtype is None or not jax.dtypes.issubdtype(dtype, jax.dtypes.prng_key):
+    elif dtype is None or not is_key_dtype(dtype):
         got = type(key).__name__ if dtype is None else f"a value of type {dtype}"
         raise TypeError(
             f"key must be a JAX random key, got {got}. "
@@ -50,89 +64,29 @@ def typed_key(key: Any) -> Array:
     return key
 
 
-@cache
-def _top_level() -> tuple[Callable[[], Any], Any]:
-    from jax.extend.core import get_opaque_trace_state
-
-    with jax.core.eval_context():
-        return get_opaque_trace_state, get_opaque_trace_state()
-
-
-def current_trace() -> Any:
-    """A value that is equal for callers under the very same JAX transformation."""
-    return _top_level()[0]()
-
-
-def at_top_level() -> bool:
-    """Whether no JAX transformation is tracing the caller."""
-    return current_trace() == _top_level()[1]
-
-
-def jit_at_top_level(function: Callable[..., Any], out_shardings: Any = None) -> Any:
-    """`jax.jit` with the compiler options that JAX refuses on a nested one."""
-    options: dict[str, Any] = {}
-    if jax.default_backend() == "cpu":
-        options["xla_cpu_prefer_vector_width"] = 512
-        if jax.__version_info__ < (0, 11):  # its older emitter compiles these kernels sooner
-            options["xla_cpu_use_fusion_emitters"] = False
-    return jax.jit(function, out_shardings=out_shardings, compiler_options=options)
-
-
-def in_shards(function: Callable[..., Array], sharding: Any) -> Callable[..., Array]:
-    """Make a function's result sharded in its type too, if the sharding is on an explicit mesh.
-
-    There each step would be pinned as replicated. With the axes made automatic, the result's
-    sharding flows back to the counters, and each device draws only its own shard.
-    """
-    if isinstance(sharding, PartitionSpec):
-        sharding = NamedSharding(jax.sharding.get_abstract_mesh(), sharding)
-    if not isinstance(sharding, NamedSharding) or not sharding.mesh.explicit_axes:
-        return function
-    mesh, spec = sharding.mesh, sharding.spec
-    names = (entry if isinstance(entry, tuple) else (entry,) for entry in spec)
-    typed = PartitionSpec(*(tuple(n for n in each if n in mesh.explicit_axes) for each in names))
-    return jax.sharding.auto_axes(
-        lambda *arguments: jax.lax.with_sharding_constraint(function(*arguments), spec),
-        axes=mesh.explicit_axes,
-        out_sharding=NamedSharding(mesh, typed),
-    )
+Job = tuple[jax.stages.Wrapped, tuple[PyTree, ...]]  # a jitted function and its arguments
+SAMPLER_NAME = "jaxinit_draw"  # of the `jit` in a trace
 
 
 @lru_cache(maxsize=256)
-def _jitted(sharding: Any, top_level: bool) -> Any:
-    def draw(program: Program, key: Any) -> Array:
+def _jitted(sharding: Placement, top_level: bool, typed: bool) -> jax.stages.Wrapped:
+    def jaxinit_draw(program: Program, key: Array | None) -> Array:
         key = typed_key(key) if program.random else None
-        return in_shards(Program.__call__, sharding)(program, key)
+        return in_shards(lambda *arguments: [Program.__call__(*arguments)], [sharding])(
+            program, key
+        )[0]
 
-    return jit_at_top_level(draw, sharding) if top_level else jax.jit(draw, out_shardings=sharding)
+    options = compiler_options() if top_level else None
+    return jax.jit(
+        jaxinit_draw, out_shardings=None if typed else sharding, compiler_options=options
+    )
 
 
-def prepare(program: Program, key: Any, sharding: Any = None) -> tuple[Any, tuple[Any, ...]]:
+def prepare(program: Program, key: Array | None, sharding: Placement = None) -> Job:
     """Return the jitted function that runs the program, and its arguments."""
-    top_level = at_top_level()
-    if not program.random:
-        key = None
-    if sharding is not None:
-        _check_sharding(sharding)
-        placed = top_level and isinstance(sharding, Sharding) and getattr(key, "committed", False)
-        if placed and key.sharding.device_set != sharding.device_set:
-            key = jax.device_put(key, _replicated(sharding))
-    return _jitted(sharding, top_level), (program, key)
-
-
-def _replicated(sharding: Sharding) -> Sharding:
-    if isinstance(sharding, NamedSharding):
-        return NamedSharding(sharding.mesh, PartitionSpec())
-    return sharding
-
-
-def _check_sharding(sharding: Any) -> None:
-    if not isinstance(sharding, Sharding | PartitionSpec):
-        raise TypeError(
-            f"out_sharding must be a NamedSharding or a PartitionSpec, got {sharding!r}."
-        )
-    if isinstance(sharding, PartitionSpec) and jax.sharding.get_abstract_mesh().empty:
-        raise ValueError(
-            f"out_sharding={sharding} needs a mesh. Call under jax.set_mesh(mesh), "
-            "or pass NamedSharding(mesh, spec)."
-        )
+    top_level, key = at_top_level(), key if program.random else None
+    if sharding is None:
+        return _jitted(None, top_level, False), (program, key)
+    sharding = checked(sharding)
+    key = within_reach(key, sharding) if top_level else key
+    return _jitted(sharding, top_level, is_typed(sharding)), (program, key)

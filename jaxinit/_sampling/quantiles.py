@@ -5,7 +5,6 @@ lowest power first.
 """
 
 from collections.abc import Sequence
-from typing import Any
 
 import numpy as np
 from jax import Array, lax
@@ -28,7 +27,7 @@ _f32, _i32 = np.float32, np.int32
 _SQRT_HALF_BITS = _f32(0.5**0.5).view(_i32)
 
 
-def horner(coefficients: Sequence[Any], x: Array) -> Array:
+def horner(coefficients: Sequence[float | Array], x: Array) -> Array:
     """Evaluate a polynomial whose coefficients are listed lowest power first."""
     *others, total = (c if isinstance(c, Array) else _f32(c) for c in coefficients)
     for coefficient in reversed(others):

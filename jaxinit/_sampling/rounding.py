@@ -1,19 +1,17 @@
 """What a floating-point dtype can hold, for bounds that are NumPy values or tracers."""
 
-from typing import Any
+from types import ModuleType
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-
-def is_traced(*values: Any) -> bool:
-    """Whether any of the values is a tracer."""
-    return any(isinstance(value, jax.core.Tracer) for value in values)
+from jaxinit._base.compat import is_traced
+from jaxinit._base.types import Number
 
 
-def namespace(*values: Any) -> Any:
+def namespace(*values: object) -> ModuleType:
     """Return `jax.numpy` if there is a JAX value, or else NumPy, which keeps float64."""
     return jnp if any(isinstance(value, jax.Array) for value in values) else np
 
@@ -28,7 +26,7 @@ def smallest(dtype: np.dtype) -> float:
     return max(float(jnp.finfo(dtype).smallest_subnormal), float(jnp.finfo(wide(dtype)).tiny))
 
 
-def spacing(x: Any, dtype: np.dtype) -> Any:
+def spacing(x: Number, dtype: np.dtype) -> Number:
     """The gap between the neighbouring values of `dtype` at x."""
     xp = namespace(x)
     size = xp.asarray(abs(x))
@@ -37,7 +35,7 @@ def spacing(x: Any, dtype: np.dtype) -> Any:
     return xp.maximum(power_of_two * 2.0 ** -jnp.finfo(dtype).nmant, smallest(dtype))
 
 
-def round_down(x: Any, dtype: np.dtype, *, strictly: bool = False) -> Any:
+def round_down(x: Number, dtype: np.dtype, *, strictly: bool = False) -> Number:
     """The largest value of `dtype` at or, if `strictly`, below x. Its derivative is x's."""
     # By arithmetic, because XLA may drop a round trip through a narrow dtype.
     xp = namespace(x)

@@ -3,7 +3,8 @@
 import numpy as np
 from jax import Array, lax
 
-from jaxinit._sampling.bits import Shape, high_product, random_bits
+from jaxinit._base.types import Shape
+from jaxinit._sampling.bits import high_product, random_bits
 
 
 def choose_in_rows(key: Array, shape: Shape, count: Array) -> Array:

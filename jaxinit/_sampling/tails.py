@@ -12,12 +12,12 @@ bounds are traced. `tail_offset` then needs no iteration for each entry.
 import math
 from collections.abc import Callable
 from functools import cache
-from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from jaxinit._base.types import Number
 from jaxinit._sampling.quantiles import horner
 from jaxinit._sampling.rounding import namespace
 
@@ -28,28 +28,20 @@ _TERMS = {32: 10, 64: 26}
 _WIDEST = 40.0  # no float64 draw reaches this far past the near edge
 
 
-def _mills(x: float) -> float:
-    if x < 2:
-        return math.sqrt(math.pi / 2) * math.exp(x * x / 2) * math.erfc(x / math.sqrt(2))
-    fraction = x
-    for term in range(200, 0, -1):  # Laplace's continued fraction
-        fraction = x + term / fraction
-    return 1 / fraction
-
-
 @cache
 def _mills_polynomial() -> list[float]:
     """P, lowest power first, with M(x)·(x + c) = P((x − c)/(x + c)) for all x ≥ 0."""
+    from scipy.special import erfcx
 
-    def scaled(y: Any) -> Any:
+    def scaled(y: Number) -> Number:
         x = _CENTRE * (1 + y) / (1 - y)
-        return np.vectorize(_mills)(x) * (x + _CENTRE)
+        return math.sqrt(math.pi / 2) * erfcx(x / math.sqrt(2)) * (x + _CENTRE)
 
     chebyshev = np.polynomial.chebyshev
     return chebyshev.cheb2poly(chebyshev.chebinterpolate(scaled, _MILLS_DEGREE)).tolist()
 
 
-def _hazard(edge: Any) -> tuple[Any, Callable[[Any], tuple[Any, Any]]]:
+def _hazard(edge: Number) -> tuple[Number, Callable[[Number], tuple[Number, Number]]]:
     """Return H's slope at 0, and a function from t to H(t) and its slope."""
     xp = namespace(edge)
     near = 1 / (edge + _CENTRE)
@@ -63,7 +55,7 @@ def _hazard(edge: Any) -> tuple[Any, Callable[[Any], tuple[Any, Any]]]:
     *difference, p_edge = sums
     rate = (edge + _CENTRE) / p_edge
 
-    def hazard(t: Any) -> tuple[Any, Any]:
+    def hazard(t: Number) -> tuple[Number, Number]:
         dy = 2 * _CENTRE * near * t / (edge + _CENTRE + t)
         slope, y = difference[0], y_edge + dy
         for coefficient in difference[1:]:
@@ -75,7 +67,7 @@ def _hazard(edge: Any) -> tuple[Any, Callable[[Any], tuple[Any, Any]]]:
     return rate, hazard
 
 
-def _estimate(target: Any, rate: Any) -> Any:
+def _estimate(target: Number, rate: Number) -> Number:
     """The offset at which a hazard that grows at slope 1 reaches the target."""
     return 2 * target / (rate + namespace(target, rate).sqrt(rate * rate + 2 * target))
 
@@ -91,7 +83,7 @@ def _interpolation(terms: int) -> tuple[np.ndarray, np.ndarray]:
     return values * np.r_[1, [2] * (terms - 1)] / terms, np.array(powers)
 
 
-def fit_tail(edge: Any, width: Any, dtype: np.dtype) -> list[Any]:
+def fit_tail(edge: Number, width: Number, dtype: np.dtype) -> list[Number]:
     """The arguments of `tail_offset` for the window (edge, edge + width), where edge ≥ 0.
 
     The true offset over its estimate e is a polynomial in e / (e + rate + 1).

@@ -1,0 +1,1 @@
+"""`init`, `reinit`, `with_init` and `describe`, and what runs a model for them."""

@@ -1,0 +1,1 @@
+"""Walking, comparing and rewriting the programs that JAX traces."""

@@ -1,0 +1,1 @@
+"""What a parameter is: its layer, role, fans and stack, from a table or a forward pass."""

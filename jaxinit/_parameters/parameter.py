@@ -1,0 +1,171 @@
+"""The one record of a parameter, and what a layer's parameters learn from each other."""
+
+import dataclasses
+import difflib
+import itertools
+import math
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
+from typing import Literal, TypeAlias
+
+import numpy as np
+
+from jaxinit._base.layout import Layout
+from jaxinit._base.text import plain
+from jaxinit._base.types import Module, Role, Shape
+from jaxinit._initializers.base import NamedInitializer
+
+Stacks: TypeAlias = tuple[tuple[int, ...], ...]
+Variant: TypeAlias = Literal["", "batch_norm", "lstm", "conv_lstm", "gru"]
+
+
+@dataclasses.dataclass(frozen=True, repr=False)
+class Parameter:
+    """One parameter, as `describe` and presets see it.
+
+    A bias has its kernel's fans and sizes. What cannot be known is None.
+
+    Attributes:
+        path: Such as "block/dense/kernel".
+        layer: The kind of layer.
+        shape: Its stored shape, with any stack of layers.
+        dtype: Its dtype.
+        layout: How one layer uses it.
+        initializer: What the scheme gives it, or None if it keeps the model's own value.
+        layer_path: The path of its layer; for attention and cells, of the whole one.
+        variant: The sort of norm or cell, where frameworks start it in a way of its own.
+        part: Its projection or gate matrix in such a layer, such as "query" or "hi".
+        gates: The gates that it holds, such as ("f",) or ("i", "f", "g", "o").
+        layer_gates: All the gates of its cell.
+        module: The module that holds it.
+    """
+
+    path: str
+    layer: str
+    shape: Shape
+    dtype: np.dtype
+    layout: Layout
+    initializer: "NamedInitializer | None" = None
+
+    layer_path: str = ""
+    variant: Variant = ""
+    part: str = ""
+    gates: tuple[str, ...] = ()
+    layer_gates: tuple[str, ...] = ()
+    module: Module = dataclasses.field(default=None, compare=False)
+
+    index: int = 0  # among the model's leaves; the paths of a tied weight share it
+    classes: tuple[type, ...] = ()  # of the modules around it
+    stacks: Stacks = ((),)  # each way to read the stack's axes
+    kernel: Layout | None = None  # a bias's
+
+    @property
+    def role(self) -> Role:
+        """What it is to its layer."""
+        return self.layout.role
+
+    @property
+    def fan_in(self) -> float | None:
+        """Inputs that feed one output, away from borders."""
+        return self.layout.fan_in
+
+    @property
+    def fan_out(self) -> float | None:
+        """Outputs that one input feeds, in one gate."""
+        return self.layout.fan_out
+
+    @property
+    def sizes(self) -> tuple[int, int, int] | None:
+        """`kernel_area`, `inputs` and `outputs`."""
+        return (self.kernel or self.layout).sizes
+
+    @property
+    def kernel_area(self) -> int | None:
+        """The taps of a convolution; 1 for a dense layer."""
+        return self.sizes[0] if self.sizes else None
+
+    @property
+    def inputs(self) -> int | None:
+        """Input channels or features, over all groups."""
+        return self.sizes[1] if self.sizes else None
+
+    @property
+    def outputs(self) -> int | None:
+        """Output channels or features, in one gate."""
+        return self.sizes[2] if self.sizes else None
+
+    @property
+    def groups(self) -> int:
+        """A convolution's groups."""
+        return (self.kernel or self.layout).groups
+
+    @property
+    def layer_shape(self) -> Shape:
+        """Its shape in one layer of a stack."""
+        return self.shape if self.layout.shape is None else self.layout.shape
+
+    @property
+    def copies(self) -> int:
+        """How many stacked layers it holds."""
+        return math.prod(self.shape[axis] for axis in self.stacks[0])
+
+    def __repr__(self) -> str:
+        shown = ("path", "layer", "role", "shape", "dtype", "fan_in", "fan_out", "initializer")
+        return f"Parameter({', '.join(f'{name}={getattr(self, name)!r}' for name in shown)})"
+
+    def __str__(self) -> str:
+        """Its path, as it may stand in a message."""
+        return plain(self.path)
+
+    def beside(self, kernel: Layout) -> "Parameter":
+        """This bias, with the fans and the sizes of a kernel."""
+        layout = self.layout.changed(fan_in=kernel.fan_in, fan_out=kernel.fan_out)
+        return dataclasses.replace(self, layout=layout, kernel=kernel)
+
+
+def stacks_of(shape: Shape, layer_shape: Shape) -> Stacks:
+    """Each set of axes whose removal from `shape` leaves `layer_shape`."""
+    extra = max(len(shape) - len(layer_shape), 0)
+    return tuple(
+        axes
+        for axes in itertools.combinations(range(len(shape)), extra)
+        if tuple(size for axis, size in enumerate(shape) if axis not in axes) == layer_shape
+    )
+
+
+def by_layer(parameters: Iterable[Parameter]) -> dict[tuple[str, str], list[Parameter]]:
+    """The parameters of each layer, by its path and kind."""
+    layers = defaultdict(list)
+    for parameter in parameters:
+        layers[parameter.layer_path, parameter.layer].append(parameter)
+    return layers
+
+
+def completed(parameters: Sequence[Parameter]) -> list[Parameter]:
+    """Fill in what each known layer's parameters learn from each other."""
+    new = {}
+    for (_, kind), layer in by_layer(parameters).items():
+        if kind == "custom":
+            continue
+        # One transform stacked them all, so a reading that suits only some of them is wrong.
+        shared = set.intersection(*(set(parameter.stacks) for parameter in layer))
+        for old in layer:
+            parameter = old
+            if shared and len(old.stacks) > 1:
+                parameter = dataclasses.replace(old, stacks=tuple(sorted(shared)))
+            if old.role == "bias" and old.fan_in is None:
+                kernels = [p for p in layer if p.role in KERNELS and p.part == old.part]
+                parameter = parameter.beside(kernels[0].layout) if len(kernels) == 1 else parameter
+            new[id(old)] = parameter
+    return [new.get(id(parameter), parameter) for parameter in parameters]
+
+
+KERNELS: tuple[Role, ...] = ("kernel", "recurrent_kernel")
+
+
+def nearest(patterns: Iterable[str], parameters: Iterable[Parameter]) -> str:
+    """The paths most like the globs, for an error."""
+    described = {p.path: f"{p} ({plain(p.layer)} {p.role})" for p in parameters}
+    target = " ".join(patterns).replace("*", "")
+    paths = difflib.get_close_matches(target, described, n=5, cutoff=0) if target else [*described]
+    return ", ".join(described[path] for path in paths[:5]) or "none: the model has no parameters"

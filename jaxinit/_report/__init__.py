@@ -1,1 +1,0 @@
-"""Tables, diagnostics and plots."""

@@ -1,0 +1,112 @@
+"""The plan of each draw: one gate or one layer, then all of the stack. Nothing is drawn here."""
+
+import dataclasses
+from collections.abc import Iterable, Sequence
+
+import numpy as np
+from jax import Array, lax
+
+from jaxinit._base.arguments import axes, axis_in
+from jaxinit._base.layout import Layout
+from jaxinit._base.types import Axes, Leaf, Role
+from jaxinit._initializers.base import Extent
+from jaxinit._initializers.request import Request
+from jaxinit._initializers.views import side_by_side, stacked
+from jaxinit._parameters.parameter import Parameter
+from jaxinit._rules.rules import Rule, Step
+from jaxinit._sampling.program import Program
+
+
+@dataclasses.dataclass(frozen=True)
+class Draw:
+    """A checked plan for one weight. `seed` names its key."""
+
+    parameter: Parameter
+    program: Program
+    seed: str
+
+
+def plan(
+    assigned: Sequence[tuple[Parameter, Step]], key: Leaf = None, stack_axis: Axes | None = None
+) -> list[Draw]:
+    """Check each weight's initializer against it. Only the type of the key matters."""
+    draws = []
+    for parameter, step in assigned:
+        try:
+            draws.append(_draw(parameter, key, stack_axis))
+        except ValueError as error:
+            raise ValueError(f"{parameter}: {error}") from error
+        if isinstance(step, Rule) and not step.role:
+            _need_harmless(step, draws[-1], (p for p, other in assigned if other is step))
+    return draws
+
+
+def _draw(parameter: Parameter, key: Leaf, stack_axis: Axes | None) -> Draw:
+    init, layout, shape = parameter.initializer, parameter.layout, parameter.layer_shape
+    assert init is not None
+    extent = init.extent(len(shape))
+    if extent is Extent.STACK or 0 in shape:
+        fans = Layout(layout.role, fan_in=layout.fan_in, fan_out=layout.fan_out)
+        request = Request(parameter.shape, parameter.dtype, fans, key=key)
+        return Draw(parameter, init.plan(request), parameter.path)
+
+    # The layout has the fans of one gate, and a request those of all that it asks for.
+    axis, held, every = (
+        layout.gate_axis % max(len(shape), 1),
+        parameter.gates,
+        parameter.layer_gates,
+    )
+    request = Request(shape, parameter.dtype, layout.resized(axis, layout.gates), key=key)
+    is_part_of_cell = extent is Extent.CELL and held != every
+
+    def one_layer() -> Program:
+        if is_part_of_cell:  # each gate takes its columns from the same draw
+            cell = init.plan(request.resized(axis, shape[axis] * len(every)))
+            start = np.int32(every.index(held[0]) * shape[axis])
+            return Program.of(_part, cell, start, random=cell.random, size=shape[axis], axis=axis)
+        if extent is Extent.GATE and len(held) > 1:
+            return side_by_side(init, request, axis, len(held))
+        return init.plan(request)
+
+    stack = _stack(parameter, stack_axis)
+    order = tuple(other for other in range(len(parameter.shape)) if other not in stack)
+    seed = f"{parameter.layer_path}/<{parameter.role}>" if is_part_of_cell else parameter.path
+    return Draw(parameter, stacked(one_layer, parameter.shape, stack, order), seed)
+
+
+def _part(key: Array, cell: Program, start: Array, *, size: int, axis: int) -> Array:
+    return lax.dynamic_slice_in_dim(cell(key), start, size, axis)
+
+
+def _stack(parameter: Parameter, stack_axis: Axes | None) -> tuple[int, ...]:
+    if len(parameter.stacks) == 1:
+        return parameter.stacks[0]
+    given = () if stack_axis is None else axes("stack_axis", stack_axis)
+    stack = tuple(sorted(axis_in("stack_axis", axis, parameter.shape) for axis in given))
+    if stack not in parameter.stacks:
+        options = " or ".join(str(s[0] if len(s) == 1 else s) for s in parameter.stacks)
+        raise ValueError(
+            f"shape {parameter.shape} is a stack of layers of shape {parameter.layer_shape}, but "
+            f"along which axis? Pass stack_axis={options}."
+        )
+    return stack
+
+
+_HARMS: dict[Role, str] = {
+    "scale": "overwrite a norm's scale",
+    "bias": "give a bias random values",
+    "lora_b": "give an adapter's second factor random values",
+}
+
+
+def _need_harmless(rule: Rule, draw: Draw, matched: Iterable[Parameter]) -> None:
+    role = draw.parameter.role
+    if role == "scale" or (role in _HARMS and draw.program.random):
+        others = sorted({p.role for p in matched} - _HARMS.keys())
+        spare = f"role={others[0] if len(others) == 1 else others!r} to spare it, or " * bool(
+            others
+        )
+        raise ValueError(
+            f"{rule} has no role, and would {_HARMS[role]}: {draw.parameter}. "
+            f"Add {spare}role='*' if that is meant."
+        )

@@ -1,0 +1,1 @@
+"""Measuring a forward and backward pass."""
