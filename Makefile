@@ -17,6 +17,8 @@ lint: $(VENV)/installed
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+	$(BIN)/mypy tests/users_script.py
+	$(BIN)/pyright --pythonpath $(BIN)/python
 
 notebooks: $(VENV)/installed
 	$(BIN)/pip install -q -e ".[notebooks]"
