@@ -31,6 +31,12 @@ def assert_fits(values, law):
     assert values.std() == pytest.approx(law.std(), rel=4 * error + 2 / values.size)
 
 
+def assert_same_law(a, b, name):
+    a, b = (np.random.default_rng(0).permutation(f64(x).ravel())[:50_000] for x in (a, b))
+    assert stats.ks_2samp(a, b, method="asymp").pvalue > 1e-5, name
+    assert a.std() == pytest.approx(b.std(), rel=0.045 if a.size < 20_000 else 0.02), name
+
+
 def symmetric(limit):
     return stats.uniform(-limit, 2 * limit)
 

@@ -1,4 +1,5 @@
 import re
+import typing
 from pathlib import Path
 
 import pytest
@@ -28,4 +29,5 @@ def test_every_public_name_is_documented():
     for module in (jaxinit, jaxinit.schemes):
         for name in module.__all__:
             assert re.search(rf"`(jaxinit\.|schemes\.)?{name}\b", manual), name
-            assert getattr(module, name).__doc__, name
+            value = getattr(module, name)
+            assert value.__doc__ or typing.get_origin(value), name

@@ -6,6 +6,7 @@ from collections.abc import Callable
 import flax.linen as nn
 import jax
 import numpy as np
+import pytest
 
 import jaxinit
 from tests.helpers import KEY, nnx, params_of
@@ -126,3 +127,17 @@ class Module(nn.Module):
     @nn.compact
     def __call__(self, x, **options):
         return self.body(self, x, **options)
+
+
+def hugging_face(name, depth=2):
+    """One of transformers' Flax modules with a tiny configuration, and its inputs."""
+    transformers = pytest.importorskip("transformers")
+    sizes = {"hidden_size": 64, "num_hidden_layers": depth, "num_attention_heads": 4}
+    sizes |= {"intermediate_size": 256, "vocab_size": 100, "max_position_embeddings": 64}
+    config = getattr(transformers, f"{name}Config")(**sizes, image_size=8, patch_size=4)
+    head = {"GPT2": "LMHeadModel", "Llama": "ForCausalLM"}.get(name, "Model")
+    module = getattr(transformers, f"Flax{name}{head}").module_class(config)
+    ids = np.random.default_rng(0).integers(100, size=(4, 8), dtype="i4")
+    mask, positions = np.ones_like(ids), np.arange(8, dtype="i4")[None].repeat(4, 0)
+    inputs = {"ViT": (noise(4, 8, 8, 3),), "Bert": (ids, mask, 0 * ids, positions)}
+    return module, inputs.get(name, (ids, mask, positions))

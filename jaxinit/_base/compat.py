@@ -26,12 +26,11 @@ if TYPE_CHECKING:
         Var,
         new_jaxpr_eqn,
         set_current_trace,
-        take_current_trace,
     )
 
 __all__ = [
-    "ClosedJaxpr", "DebugInfo", "Jaxpr", "JaxprEqn", "Literal", "Primitive", "ShapedArray", "Trace", "Tracer",
-    "Var", "dce_jaxpr", "eval_context", "new_jaxpr_eqn", "set_current_trace", "take_current_trace",
+    "ClosedJaxpr", "DebugInfo", "Jaxpr", "JaxprEqn", "Literal", "Primitive", "ShapedArray", "Trace",
+    "Tracer", "Var", "dce_jaxpr", "eval_context", "new_jaxpr_eqn", "set_current_trace",
 ]  # fmt: skip
 
 

@@ -2,7 +2,9 @@
 
 import dataclasses
 import difflib
-from collections import Counter
+import inspect
+import itertools
+from collections import Counter, defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple, TypeAlias, TypeVar, cast, get_args
 
@@ -15,6 +17,8 @@ from jaxinit._parameters.parameter import Parameter, completed, stacks_of
 Around: TypeAlias = tuple[tuple[Path, Module], ...]
 _Reader = TypeVar("_Reader", bound=tables.Reader)
 
+BESIDE_STACK = "it may be a stack of vectors"
+OWN_SCHEME = "_jaxinit_origin"  # the attribute of a class from `with_init`
 _REGISTERED: dict[type, tuple[str, tables.Reader]] = {}
 
 
@@ -83,42 +87,92 @@ def register_layer(layer: type, kind: str) -> Callable[[_Reader], _Reader]:
     return decorate
 
 
-def _table(module: Module) -> tuple[str, Mapping[str, Layout]]:
-    """A layer's kind, and the layouts of the parameters that it may have."""
-    registered = (_REGISTERED[cls] for cls in type(module).__mro__ if cls in _REGISTERED)
-    kind, reader = next(registered, None) or tables.layer_entry(module)
-    return kind, reader(module)
+class _Table(NamedTuple):
+    kind: str
+    layouts: Mapping[str, Layout]  # of the parameters that the layer may have
+    is_registered: bool
+    is_overridden: bool
+
+
+_NO_TABLE = _Table("custom", {}, False, False)
+
+
+def _table(module: Module) -> _Table:
+    classes = type(module).__mro__
+    registered = next((cls for cls in classes if cls in _REGISTERED), None)
+    kind, reader = _REGISTERED[registered] if registered else tables.layer_entry(module)
+    below = itertools.takewhile(lambda c: c is not registered and not tables.is_flaxs(c), classes)
+    calls = [
+        vars(cls)["__call__"]
+        for cls in below
+        if "__call__" in vars(cls) and OWN_SCHEME not in vars(cls)
+    ]
+    is_overridden = not all(map(tables.is_flaxs, map(inspect.unwrap, calls)))
+    layouts = reader(module)
+    if not isinstance(layouts, Mapping) or not all(isinstance(v, Layout) for v in layouts.values()):
+        raise TypeError(
+            f"The function registered for {type(module).__name__} must return {{name: Layout}}, "
+            f"got {layouts!r}."
+        )
+    return _Table(kind, layouts, bool(registered), is_overridden and not registered)
+
+
+def _need_registered_names(sites: Sequence[Site], found: Mapping[int, _Table]) -> None:
+    """A name may be missing, as an optional bias is, but not while a parameter lacks a layout."""
+    own, below = defaultdict[int, set[str]](set), {}
+    for site in sites:
+        for at, module in site.around:
+            if found[id(module)].is_registered:
+                below[id(module)] = module
+                own[id(module)] |= (
+                    {"/".join(site.path[len(at) :])} if at == site.around[-1][0] else set()
+                )
+    for key, module in below.items():
+        names = found[key].layouts.keys()
+        unused, bare = names - own[key] - {"*"}, own[key] - names
+        misspelt = [name for name in unused if difflib.get_close_matches(name, bare, cutoff=0.75)]
+        if misspelt or (unused and len(unused) == len(names)):
+            raise ValueError(
+                f"register_layer describes {sorted(misspelt or unused)} for "
+                f"{type(module).__name__}, "
+                f"whose own parameters are {sorted(own[key])}."
+            )
 
 
 def from_tables(sites: Sequence[Site], leaves: Sequence[Leaf]) -> list[Parameter]:
     modules = {id(module): module for site in sites for _, module in site.around}
     found = {key: _table(module) for key, module in modules.items()}
+    _need_registered_names(sites, found)
     parameters = [_described(site, leaves[site.index], found) for site in sites]
     pairs = zip(sites, parameters, strict=True)
     stacked = {(at, p.copies) for site, p in pairs if p.stacks != ((),) for at, _ in site.around}
     for position, (site, p) in enumerate(zip(sites, parameters, strict=True)):
-        unseen = p.layer == "custom" and site.layer_shape is None and site.around
+        unseen = p.source == "unread" and site.layer_shape is None and site.around
         if unseen and any((site.around[-1][0], size) in stacked for size in p.shape):
             # Beside a stack of this size, what looks like a matrix may be a stack of vectors.
-            parameters[position] = dataclasses.replace(p, layout=Layout(p.role).resolved(p.shape))
+            parameters[position] = dataclasses.replace(
+                p, layout=Layout(p.role).resolved(p.shape), note=BESIDE_STACK
+            )
     paths = Counter(parameter.path for parameter in parameters)
     for path in (path for path, count in paths.items() if count > 1):
         raise ValueError(f"Two parameters have the path {path!r}. Rename a key that holds a '/'.")
-    return completed(parameters)
+    parameters = completed(parameters)
+    by_path = {p.path: p for p in parameters}
+    return [
+        tables.with_its_kernel(p, by_path) if p.layer == "weight_norm" else p for p in parameters
+    ]
 
 
-def _described(
-    site: Site, leaf: Leaf, found: Mapping[int, tuple[str, Mapping[str, Layout]]]
-) -> Parameter:
+def _described(site: Site, leaf: Leaf, found: Mapping[int, _Table]) -> Parameter:
     path, module = site.around[-1] if site.around else (site.path[:-1], None)
-    kind, layout, name = "custom", None, "/".join(site.path[len(path) :])
+    table, layout, name = _NO_TABLE, None, "/".join(site.path[len(path) :])
     for candidate in (module for at, module in site.around if at == path):  # they share a scope
-        layouts = found[id(candidate)][1]
+        layouts = found[id(candidate)].layouts
         if layout := layouts.get(name, layouts.get("*")):
-            module, kind = candidate, found[id(candidate)][0]
+            module, table = candidate, found[id(candidate)]
             break
 
-    known = (layout.shape if layout else None, site.layer_shape, leaf.shape)
+    kind, known = table.kind, (layout.shape if layout else None, site.layer_shape, leaf.shape)
     shape = tuple(next(shape for shape in known if shape is not None))
     stacks = stacks_of(leaf.shape, shape)
     if not stacks:  # it was resized, which keeps its layout, or reshaped, which does not
@@ -128,8 +182,9 @@ def _described(
         role = cast(
             Role, site.path[-1] if site.path[-1:] and site.path[-1] in get_args(Role) else "other"
         )
-        is_matrix = tables.is_flax(module) and len(shape) == 2 and role not in ("bias", "scale")
-        layout = Layout(role, in_axis=0, out_axis=1) if is_matrix else Layout(role)
+        # Nothing says which axis holds the inputs, so only a square matrix has fans.
+        is_square = len(shape) == 2 and shape[0] == shape[1] and role not in ("bias", "scale")
+        layout = Layout(role, in_axis=0, out_axis=1) if is_square else Layout(role)
 
     numbered = tuple(map(str, range(layout.gates))) if layout.gates > 1 else ()
     part = tables.Part(kind, "", gates=numbered, layer_gates=numbered)
@@ -146,5 +201,7 @@ def _described(
         "/".join(site.path), part.kind, leaf.shape, leaf.dtype, layout.resolved(shape),
         layer_path="/".join(path), variant=tables.variant_of(classes), part=part.name,
         gates=part.gates, layer_gates=part.layer_gates, module=module, index=site.index,
-        classes=classes, stacks=stacks,
+        classes=classes, stacks=stacks, source="unread" if table is _NO_TABLE else "known",
+        is_registered=table.is_registered, is_overridden=table.is_overridden,
+        has_own_scheme=any(hasattr(cls, OWN_SCHEME) for cls in classes),
     )  # fmt: skip

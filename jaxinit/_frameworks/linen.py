@@ -99,6 +99,13 @@ class Linen(Boxed):
             {p: i for p, i in indices.items() if hasattr(self.leaves[i], "shape")}
         )
 
+    def call(self, value: PyTree, example: Example) -> PyTree:
+        inputs, kwargs = example.traceable()
+        # A decoding cache is made for a whole sequence, and then takes one step at a time.
+        variables = {name: each for name, each in value.items() if name != "cache"}
+        options = kwargs | {"mutable": nn.DenyList("params"), "rngs": jax.random.key(0)}
+        return self._module.apply(variables, *inputs, **options)
+
     def watched(
         self, leaves: Mapping[int, Leaf], key: Array, example: Example, watch: Watch
     ) -> tuple[PyTree, set[Path]]:

@@ -117,7 +117,7 @@ def observed(run: Callable[[], PyTree], root: Path = ()) -> tuple[PyTree, Module
 def widen_orthogonal(module: Module) -> None:
     """JAX has no QR below float32, and raises even for a kernel that a scheme then replaces."""
     for name in ("kernel_init", "recurrent_kernel_init"):
-        init = vars(module).get(name)
+        init: Any = vars(module).get(name)
         is_orthogonal = getattr(init, "__qualname__", None) in _ORTHOGONAL
         if is_orthogonal and jnp.dtype(getattr(module, "param_dtype", float)).itemsize < 4:
             object.__setattr__(module, name, functools.partial(_in_float32, init))

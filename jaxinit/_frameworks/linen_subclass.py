@@ -13,7 +13,7 @@ from flax.core import unfreeze
 
 from jaxinit._base.types import Module, Path, PyTree
 from jaxinit._frameworks.linen_modules import leaves_by_path, observed, widen_orthogonal
-from jaxinit._frameworks.pytree import KeySource, Model, Redraw, refuse_wrapper
+from jaxinit._frameworks.pytree import Example, KeySource, Model, Redraw, refuse_wrapper
 
 # The path of the outermost module that is running again, with its parameters made.
 _REPLAYING = contextvars.ContextVar[Path | None]("replaying", default=None)
@@ -29,9 +29,9 @@ def methods_with(layer: type, redraw: Redraw, adapter: Callable[..., Model]) -> 
             if busy in vars(self) or not _may_make_parameters(self):
                 return method(self, *args, **kwargs)
 
-            def call(twin: Module) -> None:
+            def call(twin: Module) -> PyTree:
                 twin.__dict__[busy] = True
-                method(twin, *args, **kwargs)
+                return method(twin, *args, **kwargs)
 
             _make_parameters(self, call, redraw, adapter, whole)
             self.__dict__[busy], token = True, _REPLAYING.set(self.path)
@@ -71,7 +71,7 @@ def _may_make_parameters(module: Module) -> bool:
 
 def _make_parameters(
     module: Module,
-    call: Callable[[Module], None],
+    call: Callable[[Module], PyTree],
     redraw: Redraw,
     adapter: Callable[..., Model],
     whole: bool,
@@ -85,7 +85,7 @@ def _make_parameters(
             if name != "params" and module.is_mutable_collection(name):
                 _restore(collection, before.get(name, {}))
         _rewind(module.scope.rng_counters, counters)
-        return {"params": module.variables.get("params", {})}
+        return {**before, "params": module.variables.get("params", {})}
 
     variables, seen = observed(run, module.path)
     model = adapter(variables, module, seen)
@@ -95,8 +95,11 @@ def _make_parameters(
         if any(isinstance(leaf, nn.Module) for leaf in jax.tree.leaves(fields)):
             refuse_wrapper(module)
     new = {site.index for site in sites if site.path not in old}
+    example = Example(kwargs={"method": call}) if whole else None
     stream = module.scope.rngs["params"]
-    if new and (drawn := redraw(model, new, KeySource(stream.as_jax_rng, stream.rng), whole)):
+    if new and (
+        drawn := redraw(model, new, KeySource(stream.as_jax_rng, stream.rng), example, whole)
+    ):
         for name, value in model.rebuilt(drawn)["params"].items():
             module.put_variable("params", name, value)
 

@@ -120,7 +120,7 @@ class Nnx(Model):
             if every and every <= others:
                 refuse_wrapper(self)
             keys = KeySource(key, None if rngs is None else _params_key(rngs))
-            for variable, value in model._contents(redraw(model, every - others, keys, True)):
+            for variable, value in model._contents(redraw(model, every - others, keys, None, True)):
                 if isinstance(raw := variable.get_raw_value(), jax.Ref):
                     raw[...] = value
                 else:
@@ -137,6 +137,13 @@ class Nnx(Model):
                 for (keys, leaf), index in zip(inner, self._holders[id(node)][1], strict=True):
                     if hasattr(leaf, "shape"):
                         found.append(Site(index, path + path_names(keys), around, shape))
+            elif isinstance(node, nnx.WeightNorm):  # older versions hold its scales as bare arrays
+                for name, scale in (node.scales or {}).items():
+                    if not _is_variable(scale):
+                        where = (*path, "scales", *map(str, name))
+                        found.append(
+                            Site(self._holders[id(scale)][1][0], where, (*around, (path, node)))
+                        )
         return found
 
     def _contents(self, leaves: Mapping[int, Leaf]) -> Iterator[tuple[Module, PyTree]]:
@@ -162,6 +169,9 @@ class Nnx(Model):
             self.value, changed | replaced,
             lambda item: id(item) in own or type(item).__name__ == "TraceState",
         )  # fmt: skip
+
+    def stand_in(self, leaves: Mapping[int, Leaf]) -> PyTree:
+        return self.rebuilt(leaves, hijax=False, ref=False)
 
     @classmethod
     def as_state(cls, value: PyTree) -> PyTree:
@@ -192,12 +202,9 @@ class Nnx(Model):
     def watched(
         self, leaves: Mapping[int, Leaf], key: Array, example: Example, watch: Watch
     ) -> tuple[PyTree, set[Path]]:
-        model = self.rebuilt(leaves)
+        model = self.stand_in(leaves)
         if not callable(model):
             return super().watched(leaves, key, example, watch)
-        # The call may advance an argument's state, such as the counts of `rngs=`.
-        given = example.inputs, dict(example.kwargs)
-        inputs, kwargs = Nnx(given).rebuilt({}) if adapter_for(given) else given
         layers: dict[int, tuple[Path, Module]] = {}
         for _, node, around in walk(model):
             if isinstance(node, nnx.Param):
@@ -208,7 +215,7 @@ class Nnx(Model):
             setattr(layer, _PATH, path)
             setattr(layer, _WATCH, watch)
             object.__setattr__(layer, "__class__", _watching(layer.__class__))
-        return model(*inputs, **kwargs), {path for path, _ in layers.values()}
+        return self.call(model, example), {path for path, _ in layers.values()}
 
 
 @functools.cache

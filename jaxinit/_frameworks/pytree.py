@@ -7,6 +7,7 @@ from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from typing import ClassVar, NamedTuple, NoReturn, TypeAlias
 
 import jax
+import jax.numpy as jnp
 from jax import Array
 
 from jaxinit._base.arguments import is_float
@@ -23,17 +24,32 @@ class KeySource(NamedTuple):
     like: Leaf
 
 
-Watch: TypeAlias = Callable[[Path, Mapping[Path, Leaf], PyTree], PyTree]
-# Draws for a new layer: its values, its own parameters' indices, its key, and if it is whole.
-Redraw: TypeAlias = Callable[["Model", Collection[int], KeySource, bool], dict[int, Leaf]]
-
-
 @dataclasses.dataclass(frozen=True)
 class Example:
     """What a model is called with."""
 
     inputs: tuple[PyTree, ...] = ()
     kwargs: Mapping[str, PyTree] = dataclasses.field(default_factory=dict)
+
+    def traceable(self) -> tuple[tuple[PyTree, ...], dict[str, PyTree]]:
+        """The inputs and keywords for a traced call, which may advance a copy of any state."""
+        from jaxinit._frameworks import adapter_for
+
+        def filled(leaf: Leaf) -> Leaf:
+            is_shape = isinstance(leaf, jax.ShapeDtypeStruct)
+            return jnp.zeros_like(leaf) if is_shape else leaf
+
+        given = map_in_order(filled, (self.inputs, dict(self.kwargs)), share=True)
+        adapter = adapter_for(given)
+        return given if adapter is Model else adapter(given).rebuilt({})
+
+
+Watch: TypeAlias = Callable[[Path, Mapping[Path, Leaf], PyTree], PyTree]
+# Draws for a new layer: its values, its own parameters' indices, its key, its call if that
+# is known, and whether it has all its parameters.
+Redraw: TypeAlias = Callable[
+    ["Model", Collection[int], KeySource, Example | None, bool], dict[int, Leaf]
+]
 
 
 class Model:
@@ -114,6 +130,20 @@ class Model:
         """A new value with other leaves at these indices. This one stays as it is."""
         indices = itertools.count()
         return map_in_order(lambda leaf: leaves.get(next(indices), leaf), self.value)
+
+    def stand_in(self, leaves: Mapping[int, Leaf]) -> PyTree:
+        """`rebuilt`, only for tracing a call."""
+        return self.rebuilt(leaves)
+
+    def call(self, value: PyTree, example: Example) -> PyTree:
+        """The forward pass, with a value that `stand_in` gave."""
+        if not callable(value):
+            raise TypeError(
+                f"A {type(value).__name__} cannot be called on an example input. "
+                "Pass forward=lambda model: ... in its place."
+            )
+        inputs, kwargs = example.traceable()
+        return value(*inputs, **kwargs)
 
     @classmethod
     def as_state(cls, value: PyTree) -> PyTree:

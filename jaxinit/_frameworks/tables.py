@@ -5,22 +5,22 @@ import math
 from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import TypeAlias
 
-from jaxinit._base.arguments import for_each_axis, integers
+from jaxinit._base.arguments import for_each_axis, integers, several
 from jaxinit._base.layout import Layout
 from jaxinit._base.types import LayerKind, Module, Shape
-from jaxinit._parameters.parameter import Variant
+from jaxinit._parameters.parameter import Parameter, Variant
 
 Reader: TypeAlias = Callable[[Module], Mapping[str, Layout]]
 
 
-def is_flax(layer: Module) -> bool:
-    return any(cls.__module__.startswith("flax.") for cls in type(layer).__mro__)
+def is_flaxs(definition: object) -> bool:
+    return getattr(definition, "__module__", "").startswith("flax.")
 
 
 def _flax_class(layer: Module, known: Collection[str]) -> str | None:
     """The name of the layer's nearest Flax class among `known`. By name, so nnx is not imported."""
     for cls in type(layer).__mro__:
-        if cls.__name__ in known and cls.__module__.startswith("flax."):
+        if cls.__name__ in known and is_flaxs(cls):
             return cls.__name__
     return None
 
@@ -177,6 +177,24 @@ _COMPOSITES = {
 def parts_of(layer: Module) -> Mapping[str, Part]:
     """The parts of an attention layer or a recurrent cell by name. Other layers have none."""
     return _COMPOSITES.get(_flax_class(layer, _COMPOSITES) or "", {})
+
+
+def with_its_kernel(scale: Parameter, by_path: Mapping[str, Parameter]) -> Parameter:
+    """Point a `WeightNorm`'s scale, which is named after the parameter that it scales, at that."""
+    if not hasattr(scale.module, "feature_axes"):
+        return scale
+    around = scale.layer_path.split("/") if scale.layer_path else []
+    name = scale.path.split("/")[len(around) :]
+    name = ["layer_instance", *name[1:]] if name[0] == "scales" else name[:-1]
+    paths = ("/".join([*around[:depth], *name]) for depth in range(len(around), -1, -1))
+    if (kernel := next(filter(None, map(by_path.get, paths)), None)) is None:
+        return scale
+    stack = kernel.stacks[0]
+    own = [axis for axis in range(len(kernel.shape)) if axis not in stack]
+    kept = sorted({own[axis] for axis in several(scale.module.feature_axes)})
+    for position, axis in zip(scale.stacks[0] or range(len(stack)), stack, strict=True):
+        kept.insert(position, axis)
+    return dataclasses.replace(scale, normalizes=(kernel.path, tuple(kept)))
 
 
 _VARIANTS: dict[str, Variant] = {

@@ -174,6 +174,15 @@ for _name in (
     setattr(Deferred, _name, _from_value(_name, isinstance(getattr(Tracer, _name, None), property)))
 
 
+def shape_of(leaf: Leaf) -> jax.ShapeDtypeStruct:
+    """All that is known of a leaf without its value."""
+    if isinstance(leaf, jax.ShapeDtypeStruct):
+        return leaf
+    kind = jax.typeof(leaf)
+    sharding = None if kind.sharding.mesh.empty else kind.sharding
+    return jax.ShapeDtypeStruct(kind.shape, kind.dtype, sharding=sharding, weak_type=kind.weak_type)
+
+
 def _settings() -> tuple[bool, object]:
     """What decides an operation's result and its device, and is not in its equation."""
     return jax.enable_x64.value, jax.default_device.value
@@ -188,6 +197,7 @@ class Deferral(Trace):
 
     Attributes:
         computed_early: Whether the model asked for the value of something random.
+        has_own_seed: Whether it used keys that do not come from the given one.
     """
 
     def __init__(self, eager: Eager, *, effects: bool) -> None:
@@ -195,7 +205,7 @@ class Deferral(Trace):
         self.eager, self._effects = eager, effects
         self._parent, self._top_level, self._settings = current_trace(), at_top_level(), _settings()
         self._orders = itertools.count()
-        self.computed_early = self.is_finished = False
+        self.computed_early = self.has_own_seed = self.is_finished = False
         self.key_sharding: Any = None
         self.requires_low = self._parent.requires_low
         stand_in_for(self, self._parent)
@@ -208,7 +218,7 @@ class Deferral(Trace):
     def input(self, value: Leaf) -> Deferred:
         """Stand for a key, or for an array of which only a `ShapeDtypeStruct` is known."""
         if isinstance(value, jax.ShapeDtypeStruct):
-            kind = jax.make_jaxpr(lambda x: x)(value).in_avals[0]
+            kind = jax.typeof(value)
             return Deferred(self, Promise(Var(kind), Needs.UNKNOWN_INPUT, operation=None))
         self.key_sharding = None if is_traced(value) else value.sharding
         return Deferred(self, Promise(Var(jax.typeof(value)), Needs.KEY, value=value))
@@ -266,6 +276,7 @@ class Deferral(Trace):
 
     def process_primitive(self, primitive: Primitive, operands: Any, params: Any, /) -> PyTree:
         waits = any(map(self.owns, operands))
+        self.has_own_seed |= primitive.name.startswith("random_") and not waits
         if self.eager is Eager.ALL and not waits:
             return self._run(primitive, operands, params)
         kinds, effects = primitive.abstract_eval(*map(jax.typeof, operands), **params)

@@ -1,6 +1,5 @@
 """`describe`: a model's parameters as their layers see them."""
 
-import dataclasses
 from collections.abc import Iterator, Sequence
 from typing import overload
 
@@ -10,11 +9,11 @@ from jaxinit._base.types import Axes, Module
 from jaxinit._display import table
 from jaxinit._frameworks import adapter_for
 from jaxinit._frameworks.pytree import Example
-from jaxinit._init.reinit import refuse_inputs
+from jaxinit._init.deferral import Deferral
+from jaxinit._init.planning import Task, described, planned
+from jaxinit._init.reading import Forward
 from jaxinit._init.tracing import sketch
 from jaxinit._parameters.parameter import Parameter, nearest
-from jaxinit._rules.assign import assign
-from jaxinit._rules.plan import plan
 from jaxinit._rules.rules import Scheme, as_steps
 
 _COLUMNS = ("path", "layer", "role", "shape", "dtype", "fan_in", "fan_out", "initializer")
@@ -47,14 +46,18 @@ class Description(Sequence[Parameter]):
     def __len__(self) -> int:
         return len(self._parameters)
 
-    def _rows(self) -> table.Rows:
-        return [[getattr(parameter, column) for column in _COLUMNS] for parameter in self]
+    def _table(self) -> tuple[Sequence[str], table.Rows]:
+        extra = ["source"] * any(p.source != "known" for p in self) + ["note"] * any(
+            p.note for p in self
+        )
+        columns = (*_COLUMNS, *extra)
+        return columns, [[getattr(parameter, column) for column in columns] for parameter in self]
 
     def __repr__(self) -> str:
-        return table.as_text(_COLUMNS, self._rows())
+        return table.as_text(*self._table())
 
     def _repr_html_(self) -> str:
-        return table.as_html(_COLUMNS, self._rows())
+        return table.as_html(*self._table())
 
 
 def describe(
@@ -62,6 +65,7 @@ def describe(
     /,
     *inputs: object,
     scheme: Scheme | None = None,
+    forward: Forward | None = None,
     stack_axis: Axes | None = None,
     **kwargs: object,
 ) -> Description:
@@ -70,11 +74,14 @@ def describe(
     It allocates no parameters, unless the model cannot be traced.
 
     Args:
-        model: A linen module, an nnx model, or a function from a key to one.
-        inputs: For linen, example inputs, which may be `jax.ShapeDtypeStruct`s.
+        model: A linen module, a model that holds its arrays, or a function from a key to one.
+        inputs: Example inputs for its call, or the function's arguments,
+            which may be `jax.ShapeDtypeStruct`s.
         scheme: A scheme to check and show.
+        forward: A call that shows how the parameters are used, such as `lambda model: model(x)`.
+            For linen it gets the variables, and the example input serves without it.
         stack_axis: The axis of a stack of layers, where the shapes leave it open.
-        kwargs: For linen, keywords for `module.init`.
+        kwargs: Keywords for that call.
 
     Example:
         >>> import flax.linen as nn
@@ -84,15 +91,13 @@ def describe(
         bias    conv_transpose  bias    (16,)           float32  128     256      -
         kernel  conv_transpose  kernel  (4, 4, 32, 16)  float32  128     256      -
     """
-    steps = as_steps(scheme)
+    task, example = Task(as_steps(scheme), forward, stack_axis), Example(inputs, kwargs)
     adapter = adapter_for(model)
+    start: Deferral | bool = False
     if adapter.holds_values(model):
-        refuse_inputs("describe", inputs, kwargs)
-        parameters = adapter(model).parameters()
+        made, is_called = adapter(model), bool(inputs or kwargs)
     else:
-        parameters = sketch(model, jax.random.key(0), Example(inputs, kwargs)).parameters()
-    draws = plan(assign(parameters, steps), None, stack_axis)
-    chosen = {draw.parameter.index: draw.parameter.initializer for draw in draws}
-    return Description(
-        [dataclasses.replace(p, initializer=chosen.get(p.index)) for p in parameters]
-    )
+        made, deferral = sketch(model, jax.random.key(0), example)
+        start, is_called = deferral or True, made.is_separate
+    parameters = described(made, task, example if is_called else None, fully=True)
+    return Description(planned(made, parameters, task, None, start=start).parameters)

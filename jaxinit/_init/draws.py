@@ -4,15 +4,18 @@ import hashlib
 from collections.abc import Callable, Mapping, Sequence
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
 from jaxinit._base.compat import is_traced
 from jaxinit._base.types import Leaf, Placement, PyTree
 from jaxinit._frameworks.pytree import Model
+from jaxinit._init.planning import Plan
 from jaxinit._init.runner import Runner
 from jaxinit._rules.plan import Draw
 from jaxinit._sampling.program import prepare, typed_key
+from jaxinit._sampling.rounding import wide
 
 
 def params_key(key: PyTree) -> Array:
@@ -58,7 +61,26 @@ def draw_all(
     return dict(zip(indices, runner.run(jobs), strict=True))
 
 
-def redrawn(model: Model, draws: Sequence[Draw], key: Array | None) -> dict[int, Array]:
-    """`draw_all`, with each leaf sharded as the one that it replaces."""
+def with_norms(plan: Plan, drawn: Mapping[int, Array], old: Sequence[Leaf]) -> dict[int, Array]:
+    """The draws, and the scales that make each weight norm use its new kernel as it is."""
+    leaves = dict(drawn)
+    for scale, kernel in plan.norms:
+        assert scale.normalizes is not None
+        norm = _norm(drawn[kernel.index], old[scale.index], scale.normalizes[1])
+        where = placement(old[scale.index])
+        leaves[scale.index] = norm if where is None else jax.device_put(norm, where)
+    return leaves
+
+
+@jax.jit(static_argnums=2)
+def _norm(kernel: Array, scale: Array, kept: tuple[int, ...]) -> Array:
+    squares = abs(jnp.moveaxis(kernel, kept, range(len(kept))).astype(wide(kernel.dtype))) ** 2
+    norm = jnp.sqrt(squares.sum(range(len(kept), kernel.ndim))).reshape(scale.shape)
+    return jnp.where(norm == 0, scale, norm.astype(scale.dtype))
+
+
+def redrawn(model: Model, plan: Plan, key: Array | None) -> dict[int, Array]:
+    """A plan's leaves, each sharded as the one that it replaces."""
     with Runner() as runner:
-        return draw_all(draws, key, lambda index: placement(model.leaves[index]), runner)
+        drawn = draw_all(plan.draws, key, lambda index: placement(model.leaves[index]), runner)
+    return with_norms(plan, drawn, model.leaves)

@@ -2,7 +2,7 @@
 
 import functools
 import logging
-from collections.abc import Callable, Collection, Hashable, Mapping, Sequence
+from collections.abc import Callable, Collection, Hashable, Mapping
 from typing import Any, cast
 
 import jax
@@ -17,13 +17,13 @@ from jaxinit._frameworks import adapter_for
 from jaxinit._frameworks.pytree import Example, Model
 from jaxinit._init.accelerator.cut import is_split, pin
 from jaxinit._init.deferral import Deferral, Deferred, Promise
-from jaxinit._init.draws import draw_all, params_key, placement
+from jaxinit._init.draws import draw_all, params_key, placement, with_norms
 from jaxinit._init.meshes import on_any_mesh
+from jaxinit._init.planning import Plan, Task, described, planned
+from jaxinit._init.reading import Forward
 from jaxinit._init.runner import Runner
 from jaxinit._init.tracing import deferred_model
-from jaxinit._rules.assign import assign
-from jaxinit._rules.plan import plan
-from jaxinit._rules.rules import Scheme, Step, as_steps
+from jaxinit._rules.rules import Scheme, as_steps
 
 logger = logging.getLogger("jaxinit")
 
@@ -34,6 +34,7 @@ def init(
     /,
     *inputs: object,
     scheme: Scheme | None = None,
+    forward: Forward | None = None,
     out_shardings: PyTree = None,
     stack_axis: Axes | None = None,
     **kwargs: object,
@@ -45,6 +46,8 @@ def init(
         key: A key, or for linen a dict of keys.
         inputs: Example inputs, which may be `jax.ShapeDtypeStruct`s.
         scheme: What to draw differently from the model's own initializers, as in `reinit`.
+        forward: A call that shows how the parameters are used, such as `lambda model: model(x)`.
+            For linen it gets the variables, and the example input serves without it.
         out_shardings: A sharding, or a pytree prefix of the result (for nnx, of its state). It
             overrides the model's own annotations.
         stack_axis: The axis of a stack of layers, where the shapes leave it open.
@@ -59,7 +62,7 @@ def init(
         >>> variables["params"]["kernel"].shape
         (3, 4)
     """
-    run = functools.partial(_initialized, model, as_steps(scheme), stack_axis)
+    run = functools.partial(_initialized, model, Task(as_steps(scheme), forward, stack_axis))
     return on_any_mesh(run, key, inputs, kwargs, out_shardings, back=_relabelled)
 
 
@@ -69,15 +72,19 @@ def _relabelled(value: PyTree, relabel: Callable[[Leaf], Leaf]) -> PyTree:
 
 
 def _initialized(
-    model: Module, steps: Sequence[Step], stack_axis: Axes | None, key: PyTree,
+    model: Module, task: Task, key: PyTree,
     inputs: tuple[object, ...], kwargs: Mapping[str, object], out_shardings: PyTree,
 ) -> PyTree:  # fmt: skip
     is_sharded = out_shardings is not None or not jax.sharding.get_abstract_mesh().empty
+    example, steps = Example(inputs, kwargs), task.steps
     made, deferral = deferred_model(
-        model, key, Example(inputs, kwargs), observe=bool(steps), as_jit=is_sharded, effects=True
+        model, key, example, observe=bool(steps), as_jit=is_sharded, effects=True
     )
-    root = params_key(key) if steps else None
-    draws = plan(assign(made.parameters(), steps), root, stack_axis) if steps else []
+    root, plan = None, Plan([], [], [])
+    if steps:
+        parameters = described(made, task, example if made.is_separate else None)
+        root = params_key(key)
+        plan = planned(made, parameters, task, root, start=deferral or True)
     asked = made.shardings() | _overrides(out_shardings, made)
     if any(map(is_split, asked.values())) and (deferral is None or deferral.computed_early):
         logger.warning(
@@ -85,10 +92,11 @@ def _initialized(
             "device before they are sharded."
         )
     with Runner() as runner:
-        replaced = {draw.parameter.index for draw in draws}
+        replaced = {draw.parameter.index for draw in plan.draws}
         placed = {i: asked.get(i) or _own_placement(made.leaves[i]) for i in replaced}
         leaves = _computed(made, deferral, asked, replaced, runner)
-        leaves |= draw_all(draws, root, placed.__getitem__, runner)
+        drawn = draw_all(plan.draws, root, placed.__getitem__, runner)
+    leaves |= with_norms(plan, drawn, made.leaves)
     return made.rebuilt(leaves) if leaves else made.value
 
 

@@ -12,10 +12,10 @@ from jaxinit._base.types import Axes, Module, PyTree
 from jaxinit._frameworks import adapter_for
 from jaxinit._frameworks.pytree import Example, Model
 from jaxinit._init.draws import params_key, redrawn
+from jaxinit._init.planning import Task, described, planned
+from jaxinit._init.reading import Forward
 from jaxinit._init.tracing import sketch
 from jaxinit._parameters.parameter import Parameter
-from jaxinit._rules.assign import assign
-from jaxinit._rules.plan import plan
 from jaxinit._rules.rules import Scheme, as_steps
 
 _Values = TypeVar("_Values")
@@ -24,16 +24,17 @@ _Values = TypeVar("_Values")
 @overload
 def reinit(
     model: object, key: ArrayLike | Mapping[str, ArrayLike], /, *inputs: object, scheme: Scheme,
-    variables: _Values, stack_axis: Axes | None = None, **kwargs: object,
+    variables: _Values, forward: Forward | None = None, stack_axis: Axes | None = None,
+    **kwargs: object,
 ) -> _Values: ...  # fmt: skip
 @overload
 def reinit(
     model: _Values, key: ArrayLike, /, *inputs: object, scheme: Scheme,
-    stack_axis: Axes | None = None, **kwargs: object,
+    forward: Forward | None = None, stack_axis: Axes | None = None, **kwargs: object,
 ) -> _Values: ...  # fmt: skip
 def reinit(
     model: Module, key: PyTree, /, *inputs: object, scheme: Scheme, variables: PyTree = None,
-    stack_axis: Axes | None = None, **kwargs: object,
+    forward: Forward | None = None, stack_axis: Axes | None = None, **kwargs: object,
 ) -> PyTree:  # fmt: skip
     """Draw again the parameters that a scheme matches, and keep everything else as it is.
 
@@ -41,16 +42,18 @@ def reinit(
     survive, and no argument is changed.
 
     Args:
-        model: A linen module or an nnx model.
+        model: A linen module, an nnx or Equinox model, or any pytree of parameters.
         key: A key.
-        inputs: For linen, example inputs, which may be `jax.ShapeDtypeStruct`s.
+        inputs: Example inputs for its call, which may be `jax.ShapeDtypeStruct`s.
         scheme: A name, a `Rule`, a preset, or a list of these, in which the first match wins.
         variables: For linen, the variables to start from.
+        forward: A call that shows how the parameters are used, such as `lambda model: model(x)`.
+            For linen it gets the variables, and the example input serves without it.
         stack_axis: The axis of a stack of layers, where the shapes leave it open.
-        kwargs: For linen, keywords for `module.init`.
+        kwargs: Keywords for its call.
 
     Returns:
-        New variables for linen, or a new model for nnx.
+        New variables for linen, or else a new model.
 
     Example:
         >>> import flax.linen as nn
@@ -64,13 +67,13 @@ def reinit(
     if not steps:
         raise ValueError(f"reinit needs a scheme, got {scheme!r}, which would change nothing.")
     given = adapter_for(model).existing(model, variables)
+    task, example = Task(steps, forward, stack_axis), Example(inputs, kwargs)
     if given.is_separate:
-        parameters = _in_variables(sketch(model, key, Example(inputs, kwargs)).parameters(), given)
+        parameters = _in_variables(described(sketch(model, key, example)[0], task, example), given)
     else:
-        refuse_inputs("reinit", inputs, kwargs)
-        parameters = given.parameters()
-    draws = plan(assign(parameters, steps), root, stack_axis)
-    drawn = {draw.parameter.index for draw in draws}
+        parameters = described(given, task, example if inputs or kwargs else None)
+    plan = planned(given, parameters, task, root)
+    drawn = {draw.parameter.index for draw in plan.draws}
     for index, leaf in enumerate(given.leaves):
         if isinstance(leaf, jax.ShapeDtypeStruct) and index not in drawn:
             name = next((str(p) for p in parameters if p.index == index), "some of its state")
@@ -78,15 +81,7 @@ def reinit(
                 f"The model has only shapes, and the scheme gives no value to {name}. "
                 "Use jaxinit.init, which computes all that the scheme leaves."
             )
-    return given.rebuilt(redrawn(given, draws, root))
-
-
-def refuse_inputs(who: str, inputs: Sequence[object], kwargs: Mapping[str, object]) -> None:
-    if inputs or kwargs:
-        raise TypeError(
-            f"{who} takes no example input or keywords for a model that knows its shapes; "
-            f"got {len(inputs)} inputs and the keywords {list(kwargs)}."
-        )
+    return given.rebuilt(redrawn(given, plan, root))
 
 
 def _in_variables(parameters: Sequence[Parameter], given: Model) -> list[Parameter]:

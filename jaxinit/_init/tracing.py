@@ -59,9 +59,9 @@ def deferred_model(
     given = Example(*map_in_order(stand_in, (example.inputs, example.kwargs), share=True))
 
     reason = "jit is disabled"
-    if any(unknown) or not (effects and is_jit_disabled()):
+    if any(unknown) or observe or not is_jit_disabled():
         try:
-            with deferral.running():
+            with jax.disable_jit(False), deferral.running():
                 made = adapter.create(model, keys, given, observe=observe)
         except (TypeError, ValueError, AttributeError, IndexError) as error:
             if not blames_tracing(error):
@@ -79,11 +79,13 @@ def deferred_model(
     return adapter.create(model, key, example, observe=observe), None
 
 
-def sketch(model: Module, key: PyTree, example: Example) -> Model:
+def sketch(model: Module, key: PyTree, example: Example) -> tuple[Model, Deferral | None]:
     """A model whose parameters have their shapes, and are not computed."""
 
-    def run(key: PyTree, inputs: tuple[object, ...], kwargs: Mapping[str, object]) -> Model:
+    def run(
+        key: PyTree, inputs: tuple[object, ...], kwargs: Mapping[str, object]
+    ) -> tuple[Model, Deferral | None]:
         given = Example(inputs, kwargs)
-        return deferred_model(model, key, given, observe=True, as_jit=True, effects=False)[0]
+        return deferred_model(model, key, given, observe=True, as_jit=True, effects=False)
 
     return on_any_mesh(run, key, example.inputs, example.kwargs, back=lambda made, _: made)

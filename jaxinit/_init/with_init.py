@@ -8,15 +8,14 @@ from typing import Any, TypeVar, cast
 
 from jaxinit._base.types import Leaf
 from jaxinit._frameworks import adapter_for
-from jaxinit._frameworks.pytree import KeySource, Model
+from jaxinit._frameworks.known import OWN_SCHEME
+from jaxinit._frameworks.pytree import Example, KeySource, Model
 from jaxinit._init.draws import redrawn
-from jaxinit._rules.assign import assign
-from jaxinit._rules.plan import plan
+from jaxinit._init.planning import Plan, Task, described, planned
 from jaxinit._rules.rules import Scheme, Step, as_steps
 from jaxinit._sampling.program import typed_key
 
 _Layer = TypeVar("_Layer", bound=type)
-_ORIGIN = "_jaxinit_origin"
 # Two modules are equal only if their classes are the same. A class is kept while it is in use.
 _CLASSES = weakref.WeakValueDictionary[Hashable, type]()
 
@@ -51,21 +50,26 @@ def _subclass(layer: type, steps: tuple[Step, ...]) -> type:
     if (known := _CLASSES.get(name)) is not None:
         return known
 
-    def redraw(model: Model, new: Collection[int], key: KeySource, whole: bool) -> dict[int, Leaf]:
-        parameters = [p for p in model.parameters() if model.is_separate or p.index in new]
-        # Another method than __call__ may make only some of the parameters that the scheme is for.
-        assigned = [
-            pair for pair in assign(parameters, steps, partial=not whole) if pair[0].index in new
+    def redraw(
+        model: Model, new: Collection[int], key: KeySource, example: Example | None, whole: bool
+    ) -> dict[int, Leaf]:
+        task = Task(steps)
+        parameters = [
+            p for p in described(model, task, example) if model.is_separate or p.index in new
         ]
-        draws = plan(assigned, key.like)
-        return redrawn(
-            model, draws, typed_key(key.take()) if any(d.program.random for d in draws) else None
+        # Another method than __call__ may make only some of the parameters that the scheme is for.
+        plan = planned(model, parameters, task, key.like, partial=not whole)
+        draws = [draw for draw in plan.draws if draw.parameter.index in new]
+        plan = Plan(
+            [], draws, [(scale, kernel) for scale, kernel in plan.norms if kernel.index in new]
         )
+        is_random = any(draw.program.random for draw in draws)
+        return redrawn(model, plan, typed_key(key.take()) if is_random else None)
 
     methods = adapter_for(layer).methods_with(layer, redraw)
     names = {"__module__": __name__, "__qualname__": layer.__qualname__, "__doc__": layer.__doc__}
     made = _CLASSES[name] = _picklable(type(layer))(layer.__name__, (layer,), methods | names)
-    setattr(made, _ORIGIN, (layer, steps))
+    setattr(made, OWN_SCHEME, (layer, steps))
     return made
 
 
@@ -74,7 +78,7 @@ def _picklable(metaclass: type) -> type:
     """A metaclass whose classes pickle as the `with_init` call that made them."""
 
     def reduce(cls: type) -> Any:
-        return (_subclass, vars(cls)[_ORIGIN]) if _ORIGIN in vars(cls) else cls.__qualname__
+        return (_subclass, vars(cls)[OWN_SCHEME]) if OWN_SCHEME in vars(cls) else cls.__qualname__
 
     made = type(metaclass.__name__, (metaclass,), {})
     copyreg.pickle(made, reduce)

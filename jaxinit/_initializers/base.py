@@ -49,6 +49,11 @@ class Recipe(abc.ABC):
         return Extent.GATE
 
     @property
+    def is_symmetric(self) -> bool:
+        """Whether it draws a matrix alike, whichever of its axes holds the inputs."""
+        return False
+
+    @property
     def array_rank(self) -> int:
         """The highest rank among its array arguments."""
         return max((getattr(field, "ndim", 0) for field in self.fields()), default=0)

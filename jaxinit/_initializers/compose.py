@@ -22,6 +22,7 @@ from jaxinit._base.arguments import (
 from jaxinit._base.types import Number
 from jaxinit._initializers.affine import multiplied, together
 from jaxinit._initializers.base import Extent, NamedInitializer, Recipe
+from jaxinit._initializers.constant import ones, zeros
 from jaxinit._initializers.laws import Elementwise
 from jaxinit._initializers.registry import InitializerLike, as_initializer, register
 from jaxinit._initializers.request import Request
@@ -86,6 +87,10 @@ class Scaled(Recipe):
         return self.init.recipe.extent
 
     @property
+    def is_symmetric(self) -> bool:
+        return self.init.recipe.is_symmetric
+
+    @property
     def array_rank(self) -> int:
         return max(self.init.recipe.array_rank, super().array_rank)
 
@@ -103,6 +108,32 @@ class AcrossGates(Recipe):
 
     def __repr__(self) -> str:
         return f"{self.init} across the gates"
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Shifted(Recipe):
+    init: NamedInitializer
+    shift: float
+
+    def program(self, request: Request) -> Program:
+        inner = self.init.plan(dataclasses.replace(request, dtype=wide(request.dtype)))
+        return Program.of(_shift, inner, self.shift, random=inner.random, dtype=request.dtype)
+
+    @property
+    def extent(self) -> Extent:
+        return self.init.recipe.extent
+
+    def __repr__(self) -> str:
+        return f"{self.init} {self.shift:+g}"
+
+
+def _shift(key: Array, inner: Program, shift: Array, *, dtype: np.dtype) -> Array:
+    return (inner(key) + shift).astype(dtype)
+
+
+def shifted(init: NamedInitializer, shift: float) -> NamedInitializer:
+    """A preset's scale, for a norm that adds a number to it."""
+    return zeros if init == ones and shift == -1 else NamedInitializer(Shifted(init, shift))
 
 
 @register("blocks")

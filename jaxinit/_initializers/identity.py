@@ -23,6 +23,10 @@ _ONE_GROUP = Default(1)
 class Identity(Structured):
     gain: Number
 
+    @property
+    def is_symmetric(self) -> bool:
+        return True
+
     def matrix_program(self, request: Request) -> Program:
         if len(request.shape) != 2:
             raise ValueError(

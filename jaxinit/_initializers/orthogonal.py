@@ -26,6 +26,10 @@ class Orthogonal(Structured):
     scale: Number
     column_axis: int | None  # None leaves it to the layer
 
+    @property
+    def is_symmetric(self) -> bool:
+        return True
+
     def program(self, request: Request) -> Program:
         given = self.column_axis is not None
         return self.matrix_program(request) if given else super().program(request)

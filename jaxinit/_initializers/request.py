@@ -10,6 +10,10 @@ from jaxinit._base.layout import Layout
 from jaxinit._base.types import Leaf, Number, Shape
 
 
+class UnknownLayoutError(ValueError):
+    """An initializer needs to know more of how a layer uses the array."""
+
+
 @dataclasses.dataclass(frozen=True)
 class Request:
     """One array to draw.

@@ -22,7 +22,7 @@ from jaxinit._initializers.affine import affine, together
 from jaxinit._initializers.base import Extent, NamedInitializer
 from jaxinit._initializers.laws import Elementwise, Law, Normal, Uniform, Window
 from jaxinit._initializers.registry import register
-from jaxinit._initializers.request import Request
+from jaxinit._initializers.request import Request, UnknownLayoutError
 from jaxinit._sampling import draws
 from jaxinit._sampling.program import Program
 
@@ -53,6 +53,10 @@ class VarianceScaling(Elementwise):
     def extent(self) -> Extent:
         return Extent.STACK if self.axes is None else Extent.GATE
 
+    @property
+    def is_symmetric(self) -> bool:
+        return len(_FANS[self.mode]) == 2 and self.fan_in is None and self.fan_out is None
+
     def program(self, request: Request) -> Program:
         if request.dtype.kind != "c" or self.distribution == "normal":
             return super().program(request)
@@ -81,9 +85,9 @@ class VarianceScaling(Elementwise):
             return getattr(self, name)
         if request.layout is not None and self.axes is None:
             if getattr(request.layout, name) is None:
-                raise ValueError(
-                    f"{request.who} needs {name}, which cannot be known for this parameter. Pass "
-                    f"{name}=, or in_axis= and out_axis=, or describe it with register_layer."
+                raise UnknownLayoutError(
+                    f"{request.who} needs {name}, which cannot be known for this parameter. "
+                    f"Pass {name}=, or in_axis= and out_axis=."
                 )
             return getattr(request.layout, name)
         shape = request.shape

@@ -12,7 +12,7 @@ from jax import Array
 
 from jaxinit._base.types import Shape
 from jaxinit._initializers.base import NamedInitializer, Recipe
-from jaxinit._initializers.request import Request
+from jaxinit._initializers.request import Request, UnknownLayoutError
 from jaxinit._sampling.program import Program
 
 
@@ -79,4 +79,9 @@ class Structured(Recipe):
         """`program`, for the order (*taps, inputs, outputs)."""
 
     def program(self, request: Request) -> Program:
+        layout, rank = request.layout, len(request.shape)
+        if layout and layout.sizes is None and rank > 1 + self.is_symmetric:
+            raise UnknownLayoutError(
+                f"{request.who} needs to know the axes of the inputs and outputs."
+            )
         return through_matrix(request, self.matrix_program)

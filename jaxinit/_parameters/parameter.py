@@ -16,6 +16,7 @@ from jaxinit._base.types import Module, Role, Shape
 from jaxinit._initializers.base import NamedInitializer
 
 Stacks: TypeAlias = tuple[tuple[int, ...], ...]
+Source: TypeAlias = Literal["known", "read", "unread"]
 Variant: TypeAlias = Literal["", "batch_norm", "lstm", "conv_lstm", "gru"]
 
 
@@ -32,6 +33,8 @@ class Parameter:
         dtype: Its dtype.
         layout: How one layer uses it.
         initializer: What the scheme gives it, or None if it keeps the model's own value.
+        source: "known" from its layer's class, "read" from the forward pass, or "unread".
+        note: Why it is unread, or why a scheme leaves it.
         layer_path: The path of its layer; for attention and cells, of the whole one.
         variant: The sort of norm or cell, where frameworks start it in a way of its own.
         part: Its projection or gate matrix in such a layer, such as "query" or "hi".
@@ -46,6 +49,8 @@ class Parameter:
     dtype: np.dtype
     layout: Layout
     initializer: "NamedInitializer | None" = None
+    source: Source = "known"
+    note: str = ""
 
     layer_path: str = ""
     variant: Variant = ""
@@ -58,6 +63,10 @@ class Parameter:
     classes: tuple[type, ...] = ()  # of the modules around it
     stacks: Stacks = ((),)  # each way to read the stack's axes
     kernel: Layout | None = None  # a bias's
+    normalizes: tuple[str, tuple[int, ...]] | None = None  # a kernel, and its axes that this keeps
+    is_registered: bool = False
+    is_overridden: bool = False  # its class has a table, and a call of its own
+    has_own_scheme: bool = False  # from `with_init`
 
     @property
     def role(self) -> Role:
@@ -108,6 +117,10 @@ class Parameter:
     def copies(self) -> int:
         """How many stacked layers it holds."""
         return math.prod(self.shape[axis] for axis in self.stacks[0])
+
+    @property
+    def is_unread_matrix(self) -> bool:
+        return self.source == "unread" and sum(size > 1 for size in self.layer_shape) > 1
 
     def __repr__(self) -> str:
         shown = ("path", "layer", "role", "shape", "dtype", "fan_in", "fan_out", "initializer")

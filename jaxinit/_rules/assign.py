@@ -3,23 +3,36 @@
 import dataclasses
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
+from typing import TypeAlias
 
 from jaxinit._base.text import plain
 from jaxinit._initializers.base import NamedInitializer
-from jaxinit._initializers.registry import as_initializer
+from jaxinit._initializers.compose import shifted
 from jaxinit._parameters.parameter import Parameter, nearest
-from jaxinit._rules.rules import NoMatchError, Preset, Rule, Step
+from jaxinit._rules.rules import Keep, NoMatchError, Preset, Rule, Step, as_choice, keep
+
+_Taken: TypeAlias = dict[str, tuple[int, NamedInitializer | Keep]]
 
 
 def assign(
-    parameters: Sequence[Parameter], steps: Sequence[Step], *, partial: bool = False
-) -> list[tuple[Parameter, Step]]:
+    parameters: Sequence[Parameter],
+    steps: Sequence[Step],
+    spared: Mapping[int, str],
+    *,
+    partial: bool,
+) -> tuple[list[tuple[Parameter, Step]], dict[int, str]]:
     """Return each matched weight once, with its initializer and the step that chose it.
 
-    If these are only a `partial` list of the model's parameters, a step may match none of them.
+    Args:
+        spared: The weights that presets leave, by index, with the reasons.
+        partial: Whether these are only some of the model's parameters, so that a step may miss.
+
+    Returns:
+        Those pairs, and by index a note for each weight that is kept or spared.
     """
     by_path = {parameter.path: parameter for parameter in parameters}
-    first: dict[str, tuple[int, NamedInitializer]] = {}
+    first: _Taken = {}
+    notes = {}
     for position, step in enumerate(steps):
         choices = {
             p: i for p, i in step.choose(parameters, partial=partial).items() if i is not None
@@ -29,25 +42,60 @@ def assign(
         if not partial:
             _need_effect(step, [by_path[path] for path in choices], first, steps, parameters)
         for path, init in choices.items():
-            if path not in first:
-                first[path] = position, as_initializer(f"The choice for {path!r}", init)
-    if steps and not first and not partial:
-        raise NoMatchError(
-            f"{list(steps)} would change nothing in this model, whose parameters are "
-            f"{nearest((), parameters)}. Use another preset, or Rule(init, path=...)."
-        )
+            if isinstance(step, Preset) and (index := by_path[path].index) in spared:
+                notes[index] = f"spared, because {spared[index]}"
+            elif path not in first:
+                first[path] = position, as_choice(f"The choice for {path!r}", init)
 
     weights = defaultdict(list)
     for parameter in parameters:
         if parameter.path in first:
             weights[parameter.index].append((*first[parameter.path], parameter))
-    return [_one_of_tied(aliases, steps) for aliases in weights.values()]
+    if not partial:
+        _need_nothing_skipped(
+            steps, [p for p in parameters if p.index not in weights and p.index not in spared]
+        )
+        if steps and not first and not notes:
+            raise NoMatchError(
+                f"{list(steps)} would change nothing in this model, whose parameters are "
+                f"{nearest((), parameters)}. Use another preset or a Rule, or pass forward=."
+            )
+    assigned = []
+    for index, aliases in weights.items():
+        init, parameter, step = _one_of_tied(aliases, steps)
+        notes.pop(index, None)
+        if init is keep:
+            notes[index] = "kept"
+        else:
+            if isinstance(step, Preset) and parameter.layout.offset:
+                init = shifted(init, -parameter.layout.offset)
+            assigned.append((dataclasses.replace(parameter, initializer=init), step))
+    return assigned, notes
+
+
+def _need_nothing_skipped(steps: Sequence[Step], left: Sequence[Parameter]) -> None:
+    for preset in (step for step in steps if isinstance(step, Preset)):
+        if unread := [p for p in left if p.is_unread_matrix and preset.may_match(p.path)]:
+            more = f" and {len(unread) - 1} more" if len(unread) > 1 else ""
+            raise ValueError(
+                f"{preset} would pass over {unread[0]} of shape {unread[0].shape}{more}. "
+                f"{why_unread(unread[0])} Or put a rule for it first, such as "
+                f"Rule(jaxinit.keep, path={unread[0].path!r})."
+            )
+
+
+def why_unread(parameter: Parameter) -> str:
+    reason = parameter.note or "its class is not known, and no forward pass was given"
+    return (
+        f"Its use is not known: {reason}. Pass forward=lambda model: model(x) with a call that "
+        "shows it, or use register_layer."
+    )
 
 
 def _need_effect(
     step: Step,
     chosen: list[Parameter],
-    taken: Mapping[str, tuple[int, NamedInitializer]],
+    taken: _Taken,
     steps: Sequence[Step],
     parameters: Sequence[Parameter],
 ) -> None:
@@ -67,8 +115,8 @@ def _need_effect(
 
 
 def _one_of_tied(
-    aliases: list[tuple[int, NamedInitializer, Parameter]], steps: Sequence[Step]
-) -> tuple[Parameter, Step]:
+    aliases: list[tuple[int, NamedInitializer | Keep, Parameter]], steps: Sequence[Step]
+) -> tuple[NamedInitializer | Keep, Parameter, Step]:
     (position, init, parameter), *others = sorted(aliases, key=lambda a: (a[0], a[2].path))
     step = steps[position]
     for later, other, alias in others:
@@ -78,4 +126,4 @@ def _one_of_tied(
                 f"{parameter} and {alias} are one tied weight, but {step} gives it {init} and "
                 f"{steps[later]} gives it {other}. Put a rule for both first."
             )
-    return dataclasses.replace(parameter, initializer=init), step
+    return init, parameter, step

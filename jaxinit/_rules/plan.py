@@ -1,7 +1,7 @@
 """The plan of each draw: one gate or one layer, then all of the stack. Nothing is drawn here."""
 
 import dataclasses
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 
 import numpy as np
 from jax import Array, lax
@@ -10,9 +10,10 @@ from jaxinit._base.arguments import axes, axis_in
 from jaxinit._base.layout import Layout
 from jaxinit._base.types import Axes, Leaf, Role
 from jaxinit._initializers.base import Extent
-from jaxinit._initializers.request import Request
+from jaxinit._initializers.request import Request, UnknownLayoutError
 from jaxinit._initializers.views import side_by_side, stacked
 from jaxinit._parameters.parameter import Parameter
+from jaxinit._rules.assign import why_unread
 from jaxinit._rules.rules import Rule, Step
 from jaxinit._sampling.program import Program
 
@@ -27,28 +28,44 @@ class Draw:
 
 
 def plan(
-    assigned: Sequence[tuple[Parameter, Step]], key: Leaf = None, stack_axis: Axes | None = None
+    assigned: Sequence[tuple[Parameter, Step]],
+    key: Leaf,
+    stack_axis: Axes | None,
+    twins: Mapping[int, Parameter],
 ) -> list[Draw]:
-    """Check each weight's initializer against it. Only the type of the key matters."""
+    """Check each weight's initializer against it. Only the type of the key matters.
+
+    A weight takes the key of its entry in `twins`, if it has one.
+    """
     draws = []
     for parameter, step in assigned:
         try:
-            draws.append(_draw(parameter, key, stack_axis))
+            draws.append(_draw(parameter, twins.get(parameter.index, parameter), key, stack_axis))
         except ValueError as error:
-            raise ValueError(f"{parameter}: {error}") from error
+            is_unread = isinstance(error, UnknownLayoutError) and parameter.source == "unread"
+            raise ValueError(
+                f"{parameter}: {error}{f' {why_unread(parameter)}' * is_unread}"
+            ) from error
         if isinstance(step, Rule) and not step.role:
             _need_harmless(step, draws[-1], (p for p, other in assigned if other is step))
     return draws
 
 
-def _draw(parameter: Parameter, key: Leaf, stack_axis: Axes | None) -> Draw:
+def _draw(parameter: Parameter, twin: Parameter, key: Leaf, stack_axis: Axes | None) -> Draw:
     init, layout, shape = parameter.initializer, parameter.layout, parameter.layer_shape
     assert init is not None
     extent = init.extent(len(shape))
     if extent is Extent.STACK or 0 in shape:
         fans = Layout(layout.role, fan_in=layout.fan_in, fan_out=layout.fan_out)
+        if (
+            parameter.source == "unread"
+            and not parameter.note
+            and len(shape) == 2
+            and init.recipe.is_symmetric
+        ):
+            fans = Layout(layout.role, fan_in=shape[0], fan_out=shape[1])  # both readings agree
         request = Request(parameter.shape, parameter.dtype, fans, key=key)
-        return Draw(parameter, init.plan(request), parameter.path)
+        return Draw(parameter, init.plan(request), twin.path)
 
     # The layout has the fans of one gate, and a request those of all that it asks for.
     axis, held, every = (
@@ -70,7 +87,7 @@ def _draw(parameter: Parameter, key: Leaf, stack_axis: Axes | None) -> Draw:
 
     stack = _stack(parameter, stack_axis)
     order = tuple(other for other in range(len(parameter.shape)) if other not in stack)
-    seed = f"{parameter.layer_path}/<{parameter.role}>" if is_part_of_cell else parameter.path
+    seed = f"{twin.layer_path}/<{twin.role}>" if is_part_of_cell else twin.path
     return Draw(parameter, stacked(one_layer, parameter.shape, stack, order), seed)
 
 

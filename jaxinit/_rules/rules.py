@@ -2,11 +2,12 @@
 
 import contextlib
 import dataclasses
+import enum
 import fnmatch
 from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
-from typing import Any, Literal, ParamSpec, TypeAlias, get_args
+from typing import Any, Final, Literal, ParamSpec, TypeAlias, get_args
 
-from jaxinit._base.arguments import choice, several
+from jaxinit._base.arguments import choice, several, spelling
 from jaxinit._base.config import Call, as_data, identity
 from jaxinit._base.registry import Registry
 from jaxinit._base.types import Globs, Role
@@ -16,8 +17,34 @@ from jaxinit._initializers.registry import INITIALIZERS, InitializerLike, as_ini
 from jaxinit._parameters.parameter import Parameter, nearest
 
 _P = ParamSpec("_P")
-Choices: TypeAlias = Mapping[str, InitializerLike | None]
+
+
+class Keep(enum.Enum):
+    """In a rule, `jaxinit.keep` leaves a parameter alone, and no later step touches it.
+
+    In `init` it has the model's own start, and in `reinit` its present value.
+
+    Example:
+        >>> jaxinit.Rule(jaxinit.keep, path="head/*")
+        Rule(keep, path='head/*')
+    """
+
+    KEEP = "keep"
+
+    def __repr__(self) -> str:
+        return "keep"
+
+    __str__ = __repr__
+
+
+keep: Final = Keep.KEEP
+Choices: TypeAlias = Mapping[str, InitializerLike | Keep | None]
 Chooser: TypeAlias = Callable[[Sequence[Parameter]], Choices]
+
+
+def as_choice(argument: str, init: object) -> NamedInitializer | Keep:
+    is_keep = init is keep or (isinstance(init, str) and spelling(init) == "keep")
+    return keep if is_keep else as_initializer(argument, init)
 
 
 class NoMatchError(ValueError):
@@ -44,7 +71,7 @@ class Rule:
     Each condition may also be a list, any item of which will do.
 
     Args:
-        init: Any JAX initializer, or the name or config of one of jaxinit's.
+        init: Any JAX initializer, the name or config of one of jaxinit's, or `keep`.
         path: A glob over "a/b/kernel", in which `*` also crosses `/`.
         layer: A kind of layer, such as "dense", or the class of a module around the parameter.
         role: "kernel", "bias", "scale", "embedding", "recurrent_kernel" and so on. Without it, to
@@ -55,14 +82,14 @@ class Rule:
         Rule(zeros, path='head/*')
     """
 
-    init: NamedInitializer
+    init: NamedInitializer | Keep
     path: tuple[str, ...]
     layer: tuple[str | type, ...]
     role: tuple[str, ...]
 
     def __init__(
         self,
-        init: InitializerLike,
+        init: InitializerLike | Keep,
         *,
         path: Globs | None = None,
         layer: str | type | Sequence[str | type] | None = None,
@@ -72,7 +99,7 @@ class Rule:
             if given is not None and not several(given):
                 raise ValueError(f"{name} is empty, so the rule would match nothing.")
         vars(self).update(
-            init=as_initializer("init", init),
+            init=as_choice("init", init),
             path=globs("path", path),
             layer=tuple(
                 k if isinstance(k, type) else choice("layer", k, layer_kinds())
@@ -87,19 +114,24 @@ class Rule:
         return f"Rule({self.init}{''.join(shown)})"
 
     def user_functions(self) -> list[Callable[..., object]]:
-        return self.init.recipe.user_functions()
+        return [] if self.init is keep else self.init.recipe.user_functions()
+
+    def may_match(self, path: str) -> bool:
+        return matches(path, self.path or ["*"])
 
     def _fits(self, parameter: Parameter) -> bool:
         if self.role and "*" not in self.role and parameter.role not in self.role:
             return False
         classes = tuple(layer for layer in self.layer if isinstance(layer, type))
         in_class = classes and any(issubclass(cls, classes) for cls in parameter.classes)
+        if "custom" in self.layer and parameter.source != "known":
+            return True
         return bool(not self.layer or parameter.layer in self.layer or in_class)
 
     def choose(self, parameters: Sequence[Parameter], *, partial: bool = False) -> Choices:
         """Each glob must match, unless these are only a `partial` list of the parameters."""
         fitting = [p.path for p in parameters if self._fits(p)]
-        chosen: dict[str, NamedInitializer] = {}
+        chosen: dict[str, NamedInitializer | Keep] = {}
         for glob in self.path or ("*",):
             hits = [path for path in fitting if matches(path, [glob])]
             if not hits and not partial:
@@ -128,6 +160,9 @@ class Preset:
     def user_functions(self) -> list[Callable[..., object]]:
         is_built_in = self.call.factory.__module__.startswith("jaxinit.")
         return [] if is_built_in else [self.chooser]
+
+    def may_match(self, path: str) -> bool:
+        return True
 
     def __repr__(self) -> str:
         return repr(self.call)

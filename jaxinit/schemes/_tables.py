@@ -73,7 +73,9 @@ _POSITION_EMBEDDINGS = ("*pos_emb*", "*posemb*", "*position*emb*", "*pos_enc*", 
 
 
 def position_embeddings(parameters: Sequence[Parameter], given: tuple[str, ...]) -> list[Parameter]:
-    tables = [p for p in parameters if p.role in ("embedding", "other")]
+    tables = [p for p in parameters if p.role in ("embedding", "position", "other")]
     if given:
         return named("position_embedding", given, tables)
-    return [p for p in tables if matches(p.path.lower(), _POSITION_EMBEDDINGS)]
+    return [
+        p for p in tables if p.role == "position" or matches(p.path.lower(), _POSITION_EMBEDDINGS)
+    ]

@@ -138,7 +138,9 @@ def keras(depthwise: bool | None = None) -> Chooser:
 
     def kernel(p: Parameter, _: Layer) -> NamedInitializer:
         area, inputs, outputs = sizes(p)
-        if p.layer == "dense":  # to Keras, every axis of an einsum's result is an output
+        if (
+            p.layer == "dense" and p.source == "known"
+        ):  # to Keras, every axis of an einsum's result is an output
             outputs *= math.prod(p.layer_shape[axis] for axis in p.layout.batch_axis)
         if 1 < p.groups == inputs < outputs:
             if depthwise is None:

@@ -259,7 +259,7 @@ def test_subclasses_setup_shared_scopes_and_weight_norm():
     )
     assert summary(described["wn/mine/kernel/scale"])[:2] == ("weight_norm", "scale")
     assert summary(described["base/bias"]) == ("dense", "bias", 6, 4)
-    assert summary(described["base/delta"]) == ("custom", "other", 6, 4)
+    assert summary(described["base/delta"]) == ("dense", "kernel", 6, 4)
 
 
 @needs_nnx

@@ -36,7 +36,7 @@ def kernels(init, model=NET, *extra):
 def test_it_sees_a_changed_global(use):
     settings = {}
     draw = use(lambda key, shape, dtype: settings["std"] * jax.random.normal(key, shape, dtype))
-    for settings["std"] in (1, 0.01):  # noqa: B020
+    for settings["std"] in (1, 0.01):
         assert draw().std() == pytest.approx(settings["std"], rel=0.05)
 
 

@@ -7,11 +7,10 @@ import flax.linen as nn
 import jax
 import numpy as np
 import pytest
-from scipy import stats
 
 import jaxinit
 from tests import zoo
-from tests.helpers import APIS, KEY, f64, nnx, params_of
+from tests.helpers import APIS, KEY, assert_same_law, f64, nnx, params_of
 
 pytestmark = [pytest.mark.usefixtures("standard_promotion"), pytest.mark.filterwarnings("ignore")]
 COPIES = 24  # pooled, so that a bias is a sample large enough to show a std that is 5% off
@@ -53,12 +52,6 @@ def ours(api, scheme):
     model = nnx.eval_shape(lambda: nnx.Dict({n: layer.make(api) for n, layer in LAYERS.items()}))
     model = jax.tree.map(jax.numpy.zeros_like, model)
     return jax.vmap(lambda k: params_of(jaxinit.reinit(model, k, scheme=scheme)))(keys)
-
-
-def assert_same_law(a, b, name):
-    a, b = (np.random.default_rng(0).permutation(f64(x).ravel())[:50_000] for x in (a, b))
-    assert stats.ks_2samp(a, b, method="asymp").pvalue > 1e-5, name
-    assert a.std() == pytest.approx(b.std(), rel=0.045 if a.size < 20_000 else 0.02), name
 
 
 def compare(params, theirs):

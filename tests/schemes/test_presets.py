@@ -32,7 +32,9 @@ class Transformer(nn.Module):
 
 
 def transformer(scheme):
-    return params_of(jaxinit.init(Transformer(), KEY, np.zeros((1, 99), int), scheme=scheme))
+    tokens = np.zeros((1, 99), int)
+    variables = jaxinit.init(Transformer(), KEY, tokens)
+    return params_of(jaxinit.reinit(Transformer(), KEY, tokens, variables=variables, scheme=scheme))
 
 
 def test_vit():
