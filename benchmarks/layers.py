@@ -33,6 +33,16 @@ def reinit(api, count):
     return lambda: jaxinit.reinit(module, KEY, X, variables=variables, scheme="pytorch")
 
 
+def read(count):
+    params = [{"w": jax.ShapeDtypeStruct((32, 32), "f4"), "b": jax.ShapeDtypeStruct((32,), "f4")}]
+    params *= count // 2
+
+    def forward(params):
+        return functools.reduce(lambda x, p: x + nn.relu(x @ p["w"] + p["b"]), params, X)
+
+    return lambda: len(jaxinit.describe(params, forward=forward, scheme="pytorch"))
+
+
 def trace_apply(cls):
     module = nn.Sequential([cls(32) for _ in range(50)])
     variables = module.init(KEY, X)
@@ -69,6 +79,8 @@ def rows():
     for api in ("linen", "nnx"):
         label = f"`reinit` in {api}, 2,000 parameters; 200"
         yield compared(label, warm, reinit(api, 2000), reinit(api, 200))
+    label = "`describe` with `forward=`, 20,000 parameters; 2,000"
+    yield compared(label, functools.partial(warm, rounds=3), read(20_000), read(2000))
     label = "Tracing `apply` of 50 layers from `with_init`; plain ones"
     ours, plain = map(trace_apply, (jaxinit.with_init(nn.Dense, "Xavier"), nn.Dense))
     yield compared(label, functools.partial(warm, rounds=41), ours, plain)
