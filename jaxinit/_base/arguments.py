@@ -185,6 +185,10 @@ def as_shape(shape: Any) -> Shape:
     return cast(Shape, sizes)
 
 
+def is_static(shape: Shape) -> bool:
+    return all(type(size) is int for size in shape)
+
+
 def as_dtype(dtype: DTypeLike | None, *, inexact: bool = True, meant: str = "") -> np.dtype | None:
     """Return a dtype, or None for the default. `meant` is shown when a number stands there."""
     if dtype is None or dtype is float:

@@ -97,16 +97,18 @@ def retraced() -> Any:
 _TOKENS = itertools.count()
 
 
-def define_key_type(name: str, random_bits: Callable[..., jax.Array]) -> object:
-    """An `impl` for `wrap_key_data`, whose two-word keys can draw and do nothing else."""
+def define_key_type(
+    name: str, words: int, random_bits: Callable[..., jax.Array], split: Callable[..., jax.Array]
+) -> object:
+    """An `impl` for `wrap_key_data`, whose keys can draw, split, and do nothing else."""
 
-    def only_draws(*_: object) -> jax.Array:
-        raise NotImplementedError("A fused key only draws. Split the key before fusing it.")
+    def refuse(*_: object) -> jax.Array:
+        raise NotImplementedError("A fused key only draws and splits.")
 
-    others = dict.fromkeys(("seed", "split", "fold_in"), only_draws)
     return _extension("random").define_prng_impl(
-        key_shape=(2,), random_bits=random_bits, name=name, tag=name, **others
-    )
+        key_shape=(words,), random_bits=random_bits, split=split, seed=refuse,
+        fold_in=refuse, name=name, tag=name,
+    )  # fmt: skip
 
 
 def can_shard_mulhi() -> bool:

@@ -37,9 +37,9 @@ from jaxinit._base.compat import (
     stand_in_for,
     value_is_required,
 )
-from jaxinit._base.types import Leaf, Placement, PyTree
-from jaxinit._init.accelerator.evaluate import evaluate
-from jaxinit._init.accelerator.host import on_host
+from jaxinit._base.types import Leaf, PyTree
+from jaxinit._init.accelerator.evaluate import Wish, evaluate
+from jaxinit._init.accelerator.host import cast_number, constant_array
 from jaxinit._init.runner import Runner
 from jaxinit._jaxpr.rewrite import frozen, traits
 from jaxinit._jaxpr.walk import Atom, Evaluator, assembled, type_of
@@ -207,6 +207,7 @@ class Deferral(Trace):
         self._orders = itertools.count()
         self.computed_early = self.has_own_seed = self.is_finished = False
         self.key_sharding: Any = None
+        self.takes_programs = self._top_level and jax.sharding.get_abstract_mesh().empty
         self.requires_low = self._parent.requires_low
         stand_in_for(self, self._parent)
 
@@ -239,11 +240,11 @@ class Deferral(Trace):
         return Promise(Var(kind), needs, bool(placed), frozen(value))
 
     def compute(
-        self, promises: Sequence[Promise], placements: Sequence[Placement], runner: Runner
+        self, promises: Sequence[Promise], wishes: Sequence[Wish], runner: Runner
     ) -> list[Array]:
         """Return the values, each with its placement if it is given one."""
         jaxpr, sources = program_of(promises)
-        values = evaluate(jaxpr, [source.value for source in sources], placements, runner)
+        values = evaluate(jaxpr, [source.value for source in sources], wishes, runner)
         for promise, value in zip(promises, values, strict=True):
             promise.value = value
         return values
@@ -260,7 +261,7 @@ class Deferral(Trace):
         context = eval_context() if self._top_level else set_current_trace(self._parent)
         x64, device = self._settings
         with context, jax.enable_x64(x64), jax.default_device(device), Runner() as runner:
-            self.compute(wanted, [None] * len(wanted), runner)
+            self.compute(wanted, [Wish()] * len(wanted), runner)
 
     def stage_value(self, value: Leaf) -> Leaf:
         if isinstance(value, Array):
@@ -299,7 +300,10 @@ class Deferral(Trace):
         self, primitive: Primitive, operands: list[Promise], params: Any, kinds: Any, places: bool
     ) -> list[Deferred]:
         is_cast = primitive.name == "convert_element_type" and isinstance(operands[0].atom, Literal)
-        if is_cast and (number := on_host(primitive.name, [operands[0].value], params)) is not None:
+        if (
+            is_cast
+            and (number := cast_number(primitive.name, [operands[0].value], params)) is not None
+        ):
             return [Deferred(self, self.promise_of(number))]
         outputs, atoms = list(map(Var, kinds)), [operand.atom for operand in operands]
         equation = new_jaxpr_eqn(atoms, outputs, primitive, params, set())
@@ -311,9 +315,9 @@ class Deferral(Trace):
     def _run(self, primitive: Primitive, operands: Sequence[Leaf], params: Any) -> PyTree:
         real = [x.full_lower() if self.owns(x) else x for x in operands]
         with set_current_trace(self._parent):
-            is_plain = self._top_level and jax.sharding.get_abstract_mesh().empty
-            if is_plain and (array := on_host(primitive.name, real, params)) is not None:
-                return jax.device_put(array)
+            array = constant_array(primitive.name, real, params) if self._top_level else None
+            if array is not None:
+                return array
             return self._parent.process_primitive(primitive, real, params)
 
     def _staged(self, method: str, *arguments: Any, **params: object) -> PyTree:

@@ -1,21 +1,26 @@
 """Running planned draws, each with its own key and with the sharding of what it replaces."""
 
 import hashlib
-from collections.abc import Callable, Mapping, Sequence
+import math
+from collections import Counter
+from collections.abc import Callable, Hashable, Mapping, Sequence
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jaxinit._base.compat import is_traced
+from jaxinit._base.compat import at_top_level, is_traced
 from jaxinit._base.types import Leaf, Placement, PyTree
-from jaxinit._frameworks.pytree import Model
+from jaxinit._frameworks.pytree import Model, path_names
 from jaxinit._init.planning import Plan
 from jaxinit._init.runner import Runner
 from jaxinit._rules.plan import Draw
-from jaxinit._sampling.program import prepare, typed_key
+from jaxinit._sampling import keys
+from jaxinit._sampling.chunks import LARGE, is_free, is_worth_sharing
+from jaxinit._sampling.program import typed_key
 from jaxinit._sampling.rounding import wide
+from jaxinit._sampling.running import Job, own_job, shared_job, without_compiler
 
 
 def params_key(key: PyTree) -> Array:
@@ -32,10 +37,22 @@ def _fold_in_words(key: Array, words: Array) -> Array:
     return lax.scan(lambda key, word: (jax.random.fold_in(key, word), None), key, words)[0]
 
 
-def _key_for(key: Array | None, seed: str) -> Array:
+def _path_words(seed: str) -> np.ndarray:
     # 64 bits of the path: with 32, two of 10,000 parameters would share a key 1% of the time.
-    digest = hashlib.sha256(seed.encode()).digest()
-    return _fold_in_words(key, np.frombuffer(digest, "<u4", count=2))
+    return np.frombuffer(hashlib.sha256(seed.encode()).digest(), "<u4", count=2)
+
+
+def kin_of(model: Model) -> Callable[[int | None], Hashable]:
+    """Which leaves may share a loop inside `jit`, by index.
+
+    A loop's results lie alike, and the user's `out_shardings` cannot be seen from inside. Those go
+    by names, so with several devices a loop holds only leaves whose last two names are the same.
+    """
+    if at_top_level() or jax.device_count() == 1:
+        return lambda _: None
+    paths = [path_names(keys) for keys, _ in jax.tree.leaves_with_path(model.as_state(model.value))]
+    names = [tuple(name for name in path if name != "value")[-2:] for path in paths]
+    return lambda index: None if index is None else names[index]
 
 
 def placement(leaf: Leaf) -> Placement:
@@ -50,15 +67,40 @@ def placement(leaf: Leaf) -> Placement:
 
 
 def draw_all(
-    draws: Sequence[Draw], key: Array | None, placed: Callable[[int], Placement], runner: Runner
+    model: Model,
+    draws: Sequence[Draw],
+    key: Array | None,
+    placed: Callable[[int], Placement],
+    runner: Runner,
 ) -> dict[int, Array]:
     """Return the new leaves by their index."""
-    indices = [draw.parameter.index for draw in draws]
-    jobs = [
-        prepare(draw.program, _key_for(key, draw.seed) if draw.program.random else None, placed(i))
-        for draw, i in zip(draws, indices, strict=True)
-    ]
-    return dict(zip(indices, runner.run(jobs), strict=True))
+    random = [draw for draw in draws if draw.program.random]
+    paths = np.array([_path_words(draw.seed) for draw in random], np.uint32).reshape(-1, 2)
+    words = keys.words_of(key) if random and at_top_level() else None
+    if words is not None:
+        derived = list(keys.fold_in(keys.fold_in(words, paths[:, 0]), paths[:, 1]))
+    else:
+        derived = runner.run([Job(_fold_in_words, (key, path)) for path in paths])
+    own_key = {id(draw): each for draw, each in zip(random, derived, strict=True)}
+    counts, kin = Counter(draw.program.options for draw in draws), kin_of(model)
+
+    may_share = at_top_level() and not any(placed(draw.parameter.index) for draw in draws)
+    leaves, jobs = {}, {}
+    for draw in draws:
+        program, index, own = draw.program, draw.parameter.index, own_key.get(id(draw))
+        is_plain = program.is_elementwise and may_share and is_free(*program.operands)
+        if is_plain and not program.random and math.prod(program.shape) < LARGE:
+            leaves[index] = without_compiler(program)
+        elif (
+            is_plain
+            and words is not None
+            and is_worth_sharing(program.shape, counts[program.options])
+        ):
+            jobs[index] = shared_job(program, own)
+        else:
+            own = keys.as_key(own) if isinstance(own, np.ndarray) else own
+            jobs[index] = own_job(program, own, placed(index))._replace(kin=kin(index))
+    return leaves | dict(zip(jobs, runner.run(list(jobs.values())), strict=True))
 
 
 def with_norms(plan: Plan, drawn: Mapping[int, Array], old: Sequence[Leaf]) -> dict[int, Array]:
@@ -82,5 +124,7 @@ def _norm(kernel: Array, scale: Array, kept: tuple[int, ...]) -> Array:
 def redrawn(model: Model, plan: Plan, key: Array | None) -> dict[int, Array]:
     """A plan's leaves, each sharded as the one that it replaces."""
     with Runner() as runner:
-        drawn = draw_all(plan.draws, key, lambda index: placement(model.leaves[index]), runner)
+        drawn = draw_all(
+            model, plan.draws, key, lambda index: placement(model.leaves[index]), runner
+        )
     return with_norms(plan, drawn, model.leaves)

@@ -16,8 +16,9 @@ from jaxinit._base.types import Axes, Leaf, Module, Placement, PyTree
 from jaxinit._frameworks import adapter_for
 from jaxinit._frameworks.pytree import Example, Model
 from jaxinit._init.accelerator.cut import is_split, pin
+from jaxinit._init.accelerator.evaluate import Wish
 from jaxinit._init.deferral import Deferral, Deferred, Promise
-from jaxinit._init.draws import draw_all, params_key, placement, with_norms
+from jaxinit._init.draws import draw_all, kin_of, params_key, placement, with_norms
 from jaxinit._init.meshes import on_any_mesh
 from jaxinit._init.planning import Plan, Task, described, planned
 from jaxinit._init.reading import Forward
@@ -95,7 +96,7 @@ def _initialized(
         replaced = {draw.parameter.index for draw in plan.draws}
         placed = {i: asked.get(i) or _own_placement(made.leaves[i]) for i in replaced}
         leaves = _computed(made, deferral, asked, replaced, runner)
-        drawn = draw_all(plan.draws, root, placed.__getitem__, runner)
+        drawn = draw_all(made, plan.draws, root, placed.__getitem__, runner)
     leaves |= with_norms(plan, drawn, made.leaves)
     return made.rebuilt(leaves) if leaves else made.value
 
@@ -146,7 +147,8 @@ def _computed(
     listed = set(map(id, model.leaves))
     wanted += [(None, x) for key, x in seen.items() if key not in listed and deferral.owns(x)]
     # One array at two paths stays one, unless they are sharded apart or `jit` is the standard.
-    requests: dict[Hashable, tuple[Promise, Placement]] = {}
+    requests: dict[Hashable, tuple[Promise, Wish]] = {}
+    kin = kin_of(model)
     names = []
     for position, array in wanted:
         promise, where = array.promise, None if position is None else asked.get(position)
@@ -154,9 +156,9 @@ def _computed(
             promise = promise.operation.operands[0]  # type: ignore[union-attr]
         where = where or (None if promise.value is not None else _pin(promise) or placement(array))
         names.append((id(array), where, position if model.is_separate else None))
-        requests[names[-1]] = promise, where
-    promises, placements = zip(*requests.values(), strict=True) if requests else ((), ())
-    results = dict(zip(requests, deferral.compute(promises, placements, runner), strict=True))
+        requests[names[-1]] = promise, Wish(where, kin(position))
+    promises, wishes = zip(*requests.values(), strict=True) if requests else ((), ())
+    results = dict(zip(requests, deferral.compute(promises, wishes, runner), strict=True))
     deferral.is_finished = True
 
     real: dict[int, Array] = {}

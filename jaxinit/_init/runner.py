@@ -2,6 +2,7 @@
 
 import os
 import sys
+from collections import defaultdict
 from collections.abc import Hashable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 
@@ -9,18 +10,19 @@ import jax
 
 from jaxinit._base.compat import at_top_level, is_jit_disabled
 from jaxinit._base.types import PyTree
-from jaxinit._sampling.program import Job
+from jaxinit._init.loops import traced_together
+from jaxinit._sampling.chunks import is_committed
+from jaxinit._sampling.running import Job
 
 PROGRESS_DELAY, PROGRESS_INTERVAL = 2.0, 0.1  # seconds
 
 
 def _signature(job: Job) -> tuple[object, ...]:
-    leaves, structure = jax.tree.flatten(job[1])
+    leaves, structure = jax.tree.flatten(job.arguments)
     kinds = tuple(
-        (jax.typeof(leaf), leaf.sharding if getattr(leaf, "committed", False) else None)
-        for leaf in leaves
+        (jax.typeof(leaf), leaf.sharding if is_committed(leaf) else None) for leaf in leaves
     )
-    return job[0], structure, kinds
+    return job.function, structure, kinds
 
 
 class Runner:
@@ -53,14 +55,19 @@ class Runner:
 
     def run(self, jobs: Sequence[Job]) -> list[PyTree]:
         """Return each job's result. They run in order, which all hosts of a mesh must agree on."""
-        if not at_top_level() or is_jit_disabled():
-            return [function(*arguments) for function, arguments in jobs]
+        if is_jit_disabled():
+            return [job.run() for job in jobs]
+        if not at_top_level():
+            groups = defaultdict(list)
+            for position, job in enumerate(jobs):
+                groups[_signature(job), job.kin].append(position)
+            return traced_together(jobs, groups.values())
         if self._bar is not None:
             self._bar.total += len(jobs)
         executables = [self._compile(job) for job in jobs]
         results = []
-        for executable, (_, arguments) in zip(executables, jobs, strict=True):
-            results.append(executable.result()(*arguments))
+        for executable, job in zip(executables, jobs, strict=True):
+            results.append(job.run(executable.result()))
             if self._bar is not None:
                 jax.block_until_ready(results[-1])
                 self._bar.update()
@@ -70,7 +77,8 @@ class Runner:
         signature = _signature(job)
         if signature not in self._compiled:
             # Lowering reads this thread's mesh and settings. Compiling releases the interpreter.
-            self._compiled[signature] = self._pool.submit(job[0].lower(*job[1]).compile)
+            lowered = job.function.lower(*job.first_arguments)
+            self._compiled[signature] = self._pool.submit(lowered.compile)
             if self._bar is not None:
                 self._bar.update(0)
         return self._compiled[signature]

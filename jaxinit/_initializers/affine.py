@@ -6,6 +6,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
+from jaxinit._base.arguments import is_static
 from jaxinit._base.compat import is_traced
 from jaxinit._base.types import Number, Shape
 from jaxinit._initializers.request import Request
@@ -70,6 +71,7 @@ def affine(
         numbers,
         inner,
         random=inner.random if inner else True,
+        is_elementwise=not inner and numbers.ndim == 1 and is_static(request.shape),
         standard=None if inner else standard,
         bounded=bounded,
         shape=request.shape,

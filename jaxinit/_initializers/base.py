@@ -19,7 +19,8 @@ from jaxinit._base.compat import is_traced
 from jaxinit._base.config import Call, Config, identity
 from jaxinit._base.types import Leaf, Placement, Shape
 from jaxinit._initializers.request import Request
-from jaxinit._sampling.program import Program, prepare
+from jaxinit._sampling.program import Program
+from jaxinit._sampling.running import DirectCall
 
 _MISSING: Any = object()
 
@@ -93,10 +94,10 @@ class NamedInitializer:
     recipe: Recipe
     dtype: np.dtype | None
     call: Call | None
-    _programs: dict[object, Program]
+    _calls: dict[object, DirectCall]
 
     def __init__(self, recipe: Recipe, dtype: np.dtype | None = None, call: Call | None = None):
-        vars(self).update(recipe=recipe, dtype=dtype, call=call, _programs={})
+        vars(self).update(recipe=recipe, dtype=dtype, call=call, _calls={})
         if call is not None:
             vars(self).update(__name__=call.name, __doc__=call.factory.__doc__)
 
@@ -111,14 +112,13 @@ class NamedInitializer:
             self._refuse_call(key)
         shape = as_shape(shape)
         asked = shape, type(dtype), dtype, jax.enable_x64.value
-        program = self._programs.get(asked)
-        if program is None:
-            program = self.plan(self.request(shape, dtype, key))
+        call = self._calls.get(asked)
+        if call is None:
+            call = DirectCall(program := self.plan(self.request(shape, dtype, key)))
             lasting = not self.recipe.array_rank and not self.recipe.user_functions()
             if lasting and not is_traced(*jax.tree.leaves(program)):
-                self._programs[asked] = program
-        run, arguments = prepare(program, cast(Array, key), out_sharding)
-        return run(*arguments)
+                self._calls[asked] = call
+        return call(cast(Array, key), out_sharding)
 
     def to_config(self) -> Config:
         """Return a JSON-safe dict that `jaxinit.get` turns back into an equal initializer."""

@@ -9,7 +9,7 @@ import numpy as np
 from jax import Array
 from jax.typing import ArrayLike, DTypeLike
 
-from jaxinit._base.arguments import as_dtype, is_key_dtype, number, snapshot
+from jaxinit._base.arguments import as_dtype, is_key_dtype, is_static, number, snapshot
 from jaxinit._base.types import Number, PyTree, Shape
 from jaxinit._initializers.base import Extent, NamedInitializer, Recipe, zeros_of
 from jaxinit._initializers.registry import register
@@ -34,7 +34,14 @@ class Constant(Recipe):
                     raise ValueError(f"{request.dtype} holds only zeros, not {request.who}.")
                 return Program.of(zeros_of, random=False, shape=request.shape, dtype=request.dtype)
             fill = self._rounded(np.asarray(fill), request)
-        return Program.of(_fill, fill, random=False, shape=request.shape, dtype=request.dtype)
+        return Program.of(
+            _fill,
+            fill,
+            random=False,
+            is_elementwise=not np.ndim(fill) and is_static(request.shape),
+            shape=request.shape,
+            dtype=request.dtype,
+        )
 
     def _rounded(self, exact: np.ndarray, request: Request) -> np.ndarray:
         dtype = request.dtype

@@ -15,7 +15,7 @@ from jaxinit._base.types import Leaf, Role
 from jaxinit._jaxpr.walk import Atom, Walker, callee, is_key, type_of
 from jaxinit._parameters.axis_map import is_copy, is_rearrangement
 from jaxinit._parameters.parameter import KERNELS, Parameter
-from jaxinit._sampling.program import SAMPLER_NAME
+from jaxinit._sampling.running import SAMPLER_NAME
 
 
 class Made(enum.IntEnum):
@@ -64,7 +64,7 @@ class Starts(Walker[Start]):
     def step(self, equation: JaxprEqn, operands: list[Start]) -> Sequence[Start]:
         name, inner = equation.primitive.name, callee(equation)
         made = max((x.made for x in operands), default=Made.FIXED)
-        called = equation.params.get("name", "") if name == "jit" else ""
+        called = equation.params.get("name", "") if name == "jit" else name * (name == SAMPLER_NAME)
         # What a sampler does inside is its own business.
         is_sampler = called == SAMPLER_NAME or hasattr(jax.random, called.lstrip("_"))
         if is_sampler and made >= Made.DRAWN and any(map(_is_key_like, equation.invars)):

@@ -4,15 +4,22 @@ JAX runs Threefry on the CPU as a loop over whole arrays. Written out, the same 
 and no temporary memory.
 """
 
+import contextlib
+import contextvars
+import functools
 import math
-from collections.abc import Callable
+import operator
+import types
+from collections.abc import Iterator, Sequence
 from functools import cache
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
+from jaxinit._base.arguments import is_static
 from jaxinit._base.compat import can_shard_mulhi, define_key_type
 from jaxinit._base.types import Leaf, Shape
 
@@ -21,6 +28,7 @@ Word = Any  # a uint32 array or scalar
 _u32 = np.uint32
 _ZERO = _u32(0)
 _THREEFRY_ROTATIONS = ((13, 15, 26, 6), (17, 29, 16, 24))
+_THREEFRY_SHIFTS = [[(_u32(n), _u32(32 - n)) for n in each] for each in _THREEFRY_ROTATIONS]
 _THREEFRY_PARITY = _u32(0x1BD11BDA)
 _PHILOX_MULTIPLIERS = (_u32(0xD2511F53), _u32(0xCD9E8D57))
 _PHILOX_KEY_STEPS = (_u32(0x9E3779B9), _u32(0xBB67AE85))
@@ -28,19 +36,27 @@ _PHILOX_KEY_STEPS = (_u32(0x9E3779B9), _u32(0xBB67AE85))
 _PHILOX_DOMAIN = _u32(1 << 31)
 
 
-def threefry(key: tuple[Word, Word], counter: tuple[Word, Word]) -> tuple[Array, Array]:
+# NumPy's operators under `lax`'s names. On arrays, lax traces several times faster than they do.
+ON_HOST = types.SimpleNamespace(
+    add=operator.add, bitwise_xor=operator.xor, bitwise_or=operator.or_, shift_left=operator.lshift,
+    shift_right_logical=operator.rshift,
+)  # fmt: skip
+_ON_ONE_DEVICE = contextvars.ContextVar("on_one_device", default=False)
+
+
+def threefry(
+    key: tuple[Word, Word], counter: tuple[Word, Word], ops: Any = lax
+) -> tuple[Word, Word]:
     """Threefry-2x32 with 20 rounds (Salmon et al., 2011)."""
-    # Here and below, lax traces several times faster than the operators do.
-    schedule = (*key, lax.bitwise_xor(lax.bitwise_xor(*key), _THREEFRY_PARITY))
-    x, y = lax.add(counter[0], key[0]), lax.add(counter[1], key[1])
+    schedule = (*key, ops.bitwise_xor(ops.bitwise_xor(*key), _THREEFRY_PARITY))
+    x, y = ops.add(counter[0], key[0]), ops.add(counter[1], key[1])
     for step in range(1, 6):
-        for distance in _THREEFRY_ROTATIONS[(step - 1) % 2]:
-            x = lax.add(x, y)
-            left = lax.shift_left(y, _u32(distance))
-            right = lax.shift_right_logical(y, _u32(32 - distance))
-            y = lax.bitwise_xor(lax.bitwise_or(left, right), x)
-        x = lax.add(x, schedule[step % 3])
-        y = lax.add(y, lax.add(schedule[(step + 1) % 3], _u32(step)))
+        for up, down in _THREEFRY_SHIFTS[(step - 1) % 2]:
+            x = ops.add(x, y)
+            y = ops.bitwise_or(ops.shift_left(y, up), ops.shift_right_logical(y, down))
+            y = ops.bitwise_xor(y, x)
+        x = ops.add(x, schedule[step % 3])
+        y = ops.add(y, ops.add(schedule[(step + 1) % 3], _u32(step)))
     return x, y
 
 
@@ -69,12 +85,17 @@ def philox(key: tuple[Word, Word], counter: tuple[Word, ...]) -> tuple[Array, ..
     return a, b, c, d
 
 
-def flat_index(coordinates: list[Word], shape: Shape, zero: Word = _ZERO) -> tuple[Word, Word]:
-    """Return the row-major index of the coordinates, as its high and low 32-bit words."""
+def flat_index(
+    coordinates: list[Word], shape: Shape, zero: Word = _ZERO, steps: Sequence[Word] = ()
+) -> tuple[Word, Word]:
+    """Return the row-major index of the coordinates, as its high and low 32-bit words.
+
+    `steps` are the low words of the strides, where those are not to be constants.
+    """
     high = low = zero
     for axis, coordinate in enumerate(coordinates):
         stride_high, stride_low = map(_u32, divmod(math.prod(shape[axis + 1 :]), 2**32))
-        term = lax.mul(coordinate, stride_low)
+        term = lax.mul(coordinate, steps[axis] if axis < len(steps) else stride_low)
         low = lax.add(low, term)
         if math.prod(shape) > 2**32:
             carry = lax.lt(low, term).astype(_u32)
@@ -82,37 +103,53 @@ def flat_index(coordinates: list[Word], shape: Shape, zero: Word = _ZERO) -> tup
     return high, low
 
 
-def _counters(shape: Shape, word: Array) -> tuple[Word, Word]:
+@contextlib.contextmanager
+def on_one_device(is_known: bool) -> Iterator[None]:
+    """Say whether what is traced here is known not to be sharded."""
+    token = _ON_ONE_DEVICE.set(is_known)
+    try:
+        yield
+    finally:
+        _ON_ONE_DEVICE.reset(token)
+
+
+def _key_and_counters(
+    data: Array, shape: Shape, flat: bool
+) -> tuple[tuple[Word, Word], tuple[Word, Word]]:
+    """A third word in the key's data is the flat index at which to start."""
     if max(shape, default=0) > 2**32:
         raise ValueError(f"An axis can hold 2**32 elements, got shape {shape}. Split the axis.")
-    # One iota an axis: a flat iota and a reshape would not be local to a shard.
+    flat = flat and math.prod(shape) < 2**32
+    strides = [
+        _u32(math.prod(shape[axis + 1 :]) % 2**32) for axis in range(len(shape) - 1) if not flat
+    ]
+    # The barrier keeps key derivation out of the kernel, so that equal kernels compile once. With
+    # constant strides, XLA would share the counters among draws, and merge those into one kernel.
+    data, steps = lax.optimization_barrier((data, strides))
+    first, second, *start = lax.unstack(data)
+    # A zero made from the key, or `jax.ensure_compile_time_eval` would store every counter.
+    zero = lax.bitwise_and(first, _ZERO)
+    if flat:  # which lets a GPU thread share a Philox block, but is not local to a shard
+        index = lax.add(lax.iota(_u32, math.prod(shape)), start[0] if start else zero)
+        return (first, second), (zero, index.reshape(shape))
     axes = range(len(shape))
     lines = [lax.broadcasted_iota(_u32, [shape[j] if j == i else 1 for j in axes], i) for i in axes]
-    # A zero made from the key, or `jax.ensure_compile_time_eval` would store every counter.
-    return flat_index(lines, shape, lax.bitwise_and(word, _ZERO))
-
-
-def _key_words(data: Array) -> tuple[Array, Array]:
-    # The barrier keeps key derivation out of the kernel, so that equal kernels compile once.
-    first, second = lax.unstack(lax.optimization_barrier(data))
-    return first, second
+    return (first, second), flat_index(lines, shape, zero, steps)
 
 
 def _join(high: Array, low: Array) -> Array:
     return lax.bitwise_or(lax.shift_left(high.astype(np.uint64), np.uint64(32)), low.astype("u8"))
 
 
-def _threefry_bits(data: Array, width: int, shape: Shape) -> Array:
-    key = _key_words(data)
-    words = threefry(key, _counters(shape, key[0]))
+def _threefry_bits(data: Array, width: int, shape: Shape, *, flat: bool) -> Array:
+    words = threefry(*_key_and_counters(data, shape, flat))
     return _join(*words) if width == 64 else lax.bitwise_xor(*words).astype(f"uint{width}")
 
 
-def _philox_bits(data: Array, width: int, shape: Shape) -> Array:
+def _philox_bits(data: Array, width: int, shape: Shape, *, flat: bool) -> Array:
     # Neighbours compute one block and each selects its own lane. A GPU kernel, unrolled by four,
     # shares that work, where stacking the lanes would need temporaries.
-    key = _key_words(data)
-    high, low = _counters(shape, key[0])
+    key, (high, low) = _key_and_counters(data, shape, flat)
     shift = 1 if width == 64 else 2
     block = (low >> shift) | (high << (32 - shift)), (high >> shift) | _PHILOX_DOMAIN
     a, b, c, d = philox(key, (*block, _ZERO, _ZERO))
@@ -128,28 +165,48 @@ def is_default_threefry(key: Leaf) -> bool:
     return partitionable and key.dtype == jax.random.key_dtype("threefry2x32")
 
 
-def _generator(key: Array, shape: Shape) -> Callable[..., Array] | None:
-    if is_default_threefry(key):
-        return None if any(map(jax.export.is_symbolic_dim, shape)) else _threefry_bits
-    return _philox_bits if key.dtype == jax.random.key_dtype("philox4x32") else None
+_GENERATORS = {"threefry2x32": _threefry_bits, "philox4x32": _philox_bits}
+
+
+def has_fused_bits(key: Array, shape: Shape = ()) -> bool:
+    is_threefry = is_default_threefry(key) and is_static(shape)
+    return is_threefry or key.dtype == jax.random.key_dtype("philox4x32")
+
+
+def _is_flat() -> bool:
+    has_no_mesh = jax.sharding.get_abstract_mesh().empty
+    return has_no_mesh and (_ON_ONE_DEVICE.get() or jax.device_count() == 1)
 
 
 def random_bits(key: Array, width: int, shape: Shape) -> Array:
     """Return JAX's bits for this key, except that Philox keys give jaxinit's own stream."""
-    generator = _generator(key, shape)
-    if generator is None:
+    if not has_fused_bits(key, shape):
         return jax.random.bits(key, shape, f"uint{width}")
-    return generator(jax.random.key_data(key), width, shape)
+    generator = _GENERATORS[str(jax.random.key_impl(key))]
+    return generator(jax.random.key_data(key), width, shape, flat=_is_flat())
 
 
 @cache
-def _implementation(generator: Callable[..., Array]) -> Any:
-    return define_key_type(f"jaxinit{generator.__name__}", generator)
+def _key_type(impl: str, words: int, flat: bool) -> Any:
+    def split(data: Array, shape: Shape) -> Array:
+        keys = jax.random.key_data(
+            jax.random.split(jax.random.wrap_key_data(data[:2], impl=impl), shape)
+        )
+        return jnp.concatenate([keys, jnp.broadcast_to(data[2:], (*shape, words - 2))], axis=-1)
+
+    bits = functools.partial(_GENERATORS[impl], flat=flat)
+    return define_key_type(f"jaxinit_{impl}_{words}{'_flat' * flat}", words, bits, split)
 
 
 def fused(key: Array, shape: Shape) -> Array:
     """Return a key on which `jax.random`'s samplers draw the bits of `random_bits`."""
-    generator = _generator(key, shape)
-    if generator is None:
+    if not has_fused_bits(key, shape):
         return key
-    return jax.random.wrap_key_data(jax.random.key_data(key), impl=_implementation(generator))
+    impl = _key_type(str(jax.random.key_impl(key)), 2, _is_flat())
+    return jax.random.wrap_key_data(jax.random.key_data(key), impl=impl)
+
+
+def from_index(key: Array, start: Array) -> Array:
+    """Return a key whose bits, and its children's, are this one's from a flat index on."""
+    data = jnp.concatenate([jax.random.key_data(key), start[None]])
+    return jax.random.wrap_key_data(data, impl=_key_type(str(jax.random.key_impl(key)), 3, True))

@@ -251,13 +251,14 @@ def deep_equinox(depth, width):
     "deep", [deep_linen, pytest.param(deep_nnx, marks=needs_nnx), deep_equinox]
 )
 def test_compilations_do_not_grow_with_depth_or_come_again(deep):
+    jax.clear_caches()
     counts, other = [], jax.random.key(1)
     for depth, width, key in [(3, 17, KEY), (24, 19, KEY), (24, 19, other)]:
         init, inputs = deep(depth, width)
         with compilations() as seen:
             init(key, *inputs)
         counts.append(len(seen))
-    assert counts[0] >= counts[1] > 0 == counts[2]
+    assert counts[0] > 0 == counts[1] == counts[2]
 
 
 def test_any_pytree():

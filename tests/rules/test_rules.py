@@ -276,13 +276,13 @@ def test_bad_arguments(variables):
         jaxinit.reinit(Net(), KEY, X[:, :5], variables=variables, scheme="vit")
 
 
-def test_reinit_compiles_once_for_each_distinct_parameter():
+def test_reinit_compiles_once_for_each_distribution():
     model = nn.Sequential([nn.Dense(13) for _ in range(30)])
     x = np.ones(13, "f4")
     variables = jaxinit.init(model, KEY, x)
     with compilations() as seen:
         jaxinit.reinit(model, KEY, x, variables=variables, scheme="pytorch")
-    assert 2 <= len(seen) <= 3  # a kernel, a bias, and perhaps the keys
+    assert len(seen) <= 1  # one uniform kernel for every shape
 
 
 def test_schemes_pickle():

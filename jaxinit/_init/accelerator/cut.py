@@ -9,7 +9,7 @@ import jax
 import numpy as np
 from jax.sharding import NamedSharding, PartitionSpec, Sharding
 
-from jaxinit._base.compat import Jaxpr, JaxprEqn, Literal, Var
+from jaxinit._base.compat import Jaxpr, JaxprEqn, Literal, Var, at_top_level
 from jaxinit._base.types import Placement
 from jaxinit._jaxpr.walk import Atom, assembled, is_key, type_of
 
@@ -36,8 +36,8 @@ class Piece:
 
     @property
     def is_bookkeeping(self) -> bool:
-        """Whether it makes keys or counters, on which the real work waits."""
-        return all(map(_is_bookkeeping, self.outputs))
+        """Whether it makes keys or counters, on which the real work waits outside `jit`."""
+        return at_top_level() and all(map(_is_bookkeeping, self.outputs))
 
 
 def _is_bookkeeping(var: Var) -> bool:
@@ -48,7 +48,8 @@ def _is_bookkeeping(var: Var) -> bool:
 def is_move(equation: JaxprEqn) -> bool:
     """Whether it puts an array on devices in a way that `jit` would not follow."""
     name = equation.primitive.name
-    return name == "device_put" or (name == "reshard" and jax.sharding.get_abstract_mesh().empty)
+    moves = name == "device_put" or (name == "reshard" and jax.sharding.get_abstract_mesh().empty)
+    return moves and at_top_level()
 
 
 def pin(equation: JaxprEqn, position: int) -> Placement:

@@ -1,11 +1,11 @@
 """Compute a traced initialization."""
 
-import functools
 import itertools
 import logging
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from functools import lru_cache
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -15,20 +15,30 @@ from jax import Array
 from jaxinit._base.compat import Jaxpr, Literal, Var, at_top_level, compiler_options
 from jaxinit._base.types import Leaf, Placement
 from jaxinit._init.accelerator.cut import Piece, cut, is_move
-from jaxinit._init.accelerator.host import on_host
+from jaxinit._init.accelerator.elementwise import chunk_kernel
+from jaxinit._init.accelerator.host import constant_array, without_bookkeeping
 from jaxinit._init.accelerator.rewrite import fuse_bits, opens, with_free_index
 from jaxinit._init.runner import Runner
 from jaxinit._jaxpr.fingerprint import Shared
 from jaxinit._jaxpr.rewrite import Unpinned, can_unpin, inlined, mapped
-from jaxinit._jaxpr.walk import Atom, Evaluator, pruned, type_of
-from jaxinit._sampling.program import Job
+from jaxinit._jaxpr.walk import Atom, Evaluator, is_key, opened, pruned, type_of
+from jaxinit._sampling.chunks import is_free, is_worth_sharing
+from jaxinit._sampling.keys import as_key
+from jaxinit._sampling.running import Job
 from jaxinit._sampling.shards import in_shards, within_reach
 
 logger = logging.getLogger("jaxinit")
 
 
+class Wish(NamedTuple):
+    """Where a result is to lie, and its `Job.kin`."""
+
+    placement: Placement = None
+    kin: Hashable = None
+
+
 def evaluate(
-    jaxpr: Jaxpr, arguments: Sequence[Leaf], placements: Sequence[Placement], runner: Runner
+    jaxpr: Jaxpr, arguments: Sequence[Leaf], wishes: Sequence[Wish], runner: Runner
 ) -> list[Array]:
     """Return a jaxpr's results, each in a buffer of its own. An unknown argument is None."""
     jaxpr, constants = inlined(jaxpr, opens)
@@ -40,88 +50,115 @@ def evaluate(
                 f"jax.ShapeDtypeStruct of shape {type_of(var).shape}. "
                 "Pass a real example in its place."
             )
-    if not at_top_level():
-        whole = functools.partial(Evaluator().walk, mapped(jaxpr, fuse_bits))
-        return jax.jit(whole, out_shardings=list(placements))(arguments)
-
-    values: dict[Var, Leaf] = dict(zip(jaxpr.invars, arguments, strict=True))
-    results = [
-        _place(value, where)
-        for value, where in zip(
-            _in_pieces(jaxpr, values, placements, runner), placements, strict=True
-        )
-    ]
-    seen: set[int] = set()
-    for position, result in enumerate(results):
-        if id(result) in seen:  # one buffer twice could not be donated
-            results[position] = jax.device_put(result, may_alias=False)
+    evaluation = _Evaluation(jaxpr, arguments, wishes)
+    evaluation.run(runner)
+    results, seen = [], set()
+    for value, wish in zip(evaluation.read(jaxpr.outvars), wishes, strict=True):
+        result = _place(value, wish.placement)
+        # One buffer twice could not be donated.
+        results.append(jax.device_put(result, may_alias=False) if id(result) in seen else result)
         seen.add(id(result))
     return results
 
 
 def _place(value: Leaf, sharding: Placement) -> Array:
-    if sharding is not None:
+    if sharding is None:
+        return value if isinstance(value, Array) else jnp.asarray(value)
+    if at_top_level():
         return jax.device_put(value, sharding)
-    return value if isinstance(value, Array) else jnp.asarray(value)
+    return jax.jit(lambda same: same, out_shardings=sharding)(value)
 
 
-def _in_pieces(
-    jaxpr: Jaxpr, values: dict[Var, Leaf], placements: Sequence[Placement], runner: Runner
-) -> list[Leaf]:
-    returned = {a: s for a, s in zip(jaxpr.outvars, placements, strict=True) if isinstance(a, Var)}
-    pieces = cut(list(map(with_free_index, jaxpr.eqns)), returned)
-    readers = Counter(a for piece in pieces for a in piece.operands if isinstance(a, Var))
+class _Evaluation:
+    def __init__(self, jaxpr: Jaxpr, arguments: Sequence[Leaf], wishes: Sequence[Wish]) -> None:
+        self._values: dict[Var, Leaf] = dict(zip(jaxpr.invars, arguments, strict=True))
+        self._wishes = {
+            a: w for a, w in zip(jaxpr.outvars, wishes, strict=True) if isinstance(a, Var)
+        }
+        equations = list(map(with_free_index, without_bookkeeping(jaxpr.eqns, self._values)))
+        self._pieces = cut(equations, {var: wish.placement for var, wish in self._wishes.items()})
+        self._may_share = at_top_level() and not any(wish.placement for wish in wishes)
+        self._readers = Counter(a for p in self._pieces for a in p.operands if isinstance(a, Var))
 
-    def read(atoms: Sequence[Atom]) -> list[Leaf]:
-        return [atom.val if isinstance(atom, Literal) else values[atom] for atom in atoms]
+    def read(self, atoms: Sequence[Atom], *, as_words: bool = False) -> list[Leaf]:
+        """The values. A key that NumPy derived is its words until something needs it as a key."""
+        values = [atom.val if isinstance(atom, Literal) else self._values[atom] for atom in atoms]
+        for position, (atom, value) in enumerate(zip(atoms, values, strict=True)):
+            if is_key(atom) and isinstance(value, np.ndarray) != as_words:
+                values[position] = jax.random.key_data(value) if as_words else as_key(value)
+        return values
 
-    def job(piece: Piece) -> Job:
+    def run(self, runner: Runner) -> None:
+        ordered = sorted(self._pieces, key=lambda piece: piece.wave)
+        for _, wave in itertools.groupby(ordered, lambda piece: piece.wave):
+            batch = []
+            for piece in wave:
+                if (results := self._at_once(piece)) is None:
+                    batch.append((piece, Shared.of(piece.jaxpr)))
+                else:
+                    self._finish(piece, results)
+            counts = Counter(shared for _, shared in batch)
+            jobs = [self._job(piece, shared, counts[shared]) for piece, shared in batch]
+            for (piece, _), job, results in zip(batch, jobs, runner.run(jobs), strict=True):
+                self._finish(piece, results if job.shape is None else [results])
+
+    def _at_once(self, piece: Piece) -> Sequence[Leaf] | None:
+        """The results of a piece that is not worth a place in a batch."""
+        first, *others = piece.jaxpr.eqns
+        if is_move(first):
+            return Evaluator().walk(piece.jaxpr, self.read(piece.operands))
+        if piece.is_bookkeeping:
+            return self._own_job(piece, Shared.of(piece.jaxpr)).run()
+        if others or any(piece.placements) or first.primitive.name != "broadcast_in_dim":
+            return None
+        if not at_top_level():
+            return Evaluator().walk(piece.jaxpr, self.read(piece.operands))
+        array = constant_array(first.primitive.name, self.read(piece.operands), first.params)
+        return None if array is None else [array]
+
+    def _job(self, piece: Piece, shared: Shared, count: int) -> Job:
+        shape = type_of(piece.outputs[0]).shape
+        if self._may_share and is_worth_sharing(shape, count):
+            is_ready = is_free(*(self._values[a] for a in piece.operands if isinstance(a, Var)))
+            if is_ready and (kernel := chunk_kernel(shared)):
+                return Job(kernel, tuple(self.read(piece.operands, as_words=True)), shape)
+        return self._own_job(piece, shared)
+
+    def _own_job(self, piece: Piece, shared: Shared) -> Job:
         target = next(filter(None, piece.placements), None)
-        operands = tuple(within_reach(operand, target) for operand in read(piece.operands))
-        return _jitted(Shared.of(piece.jaxpr), piece.placements), operands
+        # Keys that NumPy derived go in as words, which saves making each a key first.
+        operands = [a.val if isinstance(a, Literal) else self._values[a] for a in piece.operands]
+        function = _jitted(shared, piece.placements, at_top_level())
+        kin = self._wishes.get(piece.outputs[0], Wish()).kin
+        return Job(function, tuple(within_reach(x, target) for x in operands), kin=kin)
 
-    def finish(piece: Piece, results: Sequence[Leaf]) -> None:
-        values.update(zip(piece.outputs, results, strict=True))
+    def _finish(self, piece: Piece, results: Sequence[Leaf]) -> None:
+        self._values.update(zip(piece.outputs, results, strict=True))
         for atom in piece.operands:
             if isinstance(atom, Var):
-                readers[atom] -= 1
-                if not readers[atom] and atom not in returned:
-                    del values[atom]
-
-    for _, wave in itertools.groupby(sorted(pieces, key=lambda p: p.wave), lambda p: p.wave):
-        batch = []
-        for piece in wave:
-            first, *others = piece.jaxpr.eqns
-            if is_move(first):
-                finish(piece, Evaluator().walk(piece.jaxpr, read(piece.operands)))
-            elif piece.is_bookkeeping:
-                function, operands = job(piece)
-                finish(piece, function(*operands))
-            elif (array := None if others else _filled(piece, read(piece.operands))) is not None:
-                finish(piece, [jax.device_put(array)])
-            else:
-                batch.append(piece)
-        for piece, results in zip(batch, runner.run(list(map(job, batch))), strict=True):
-            finish(piece, results)
-    return read(jaxpr.outvars)
-
-
-def _filled(piece: Piece, operands: Sequence[Leaf]) -> np.ndarray | None:
-    (equation,) = piece.jaxpr.eqns
-    if any(piece.placements) or not jax.sharding.get_abstract_mesh().empty:
-        return None
-    return on_host(equation.primitive.name, operands, equation.params)
+                self._readers[atom] -= 1
+                if not self._readers[atom] and atom not in self._wishes:
+                    del self._values[atom]
 
 
 @lru_cache(maxsize=1024)
-def _jitted(shared: Shared, placements: tuple[Placement, ...]) -> jax.stages.Wrapped:
+def _jitted(
+    shared: Shared, placements: tuple[Placement, ...], top_level: bool
+) -> jax.stages.Wrapped:
     jaxpr = mapped(shared.jaxpr, fuse_bits)
 
-    def initialize(*operands: Leaf) -> Sequence[Leaf]:
+    def initialize(*given: Leaf) -> Sequence[Leaf]:
+        operands = [
+            jax.random.wrap_key_data(x, impl="threefry2x32")
+            if is_key(var) and x.dtype == np.uint32
+            else x
+            for var, x in zip(opened(jaxpr)[0].invars, given, strict=True)
+        ]
         if any(placements) and jax.sharding.get_abstract_mesh().explicit_axes:
             if can_unpin(jaxpr):
                 return in_shards(lambda *xs: Unpinned().walk(jaxpr, xs), placements)(*operands)
             logger.warning("A parameter that comes from shard_map may be whole on every device.")
         return Evaluator().walk(jaxpr, operands)
 
-    return jax.jit(initialize, out_shardings=list(placements), compiler_options=compiler_options())
+    options = compiler_options() if top_level else None
+    return jax.jit(initialize, out_shardings=list(placements), compiler_options=options)

@@ -11,7 +11,7 @@ from jax import Array, lax
 from jaxinit._base.compat import JaxprEqn
 from jaxinit._base.types import Shape
 from jaxinit._jaxpr.walk import is_key, opened, type_of
-from jaxinit._sampling.bits import is_default_threefry, random_bits
+from jaxinit._sampling.bits import is_default_threefry, on_one_device, random_bits
 
 
 def opens(equation: JaxprEqn) -> bool:
@@ -46,18 +46,23 @@ def with_free_index(equation: JaxprEqn) -> JaxprEqn:
 @jax.jit(static_argnums=(1, 2))
 def _fused_bits(keys: Array, width: int, shape: Shape) -> Array:
     draw = functools.partial(random_bits, width=width, shape=shape)
-    return functools.reduce(lambda inner, _: jax.vmap(inner), keys.shape, cast(Any, draw))(keys)
+    with on_one_device(False):  # this trace is kept for every caller
+        return functools.reduce(lambda inner, _: jax.vmap(inner), keys.shape, cast(Any, draw))(keys)
+
+
+def is_threefry_bits(equation: JaxprEqn) -> bool:
+    if equation.primitive.name != "random_bits":
+        return False
+    options = {k: v for k, v in equation.params.items() if k not in ("bit_width", "shape")}
+    with equation.ctx.manager:
+        threefry = is_default_threefry(equation.invars[0].aval)
+    # An option that we do not know might change the bits.
+    return threefry and options in ({}, {"num_streams": 1, "out_sharding": None})
 
 
 def fuse_bits(equation: JaxprEqn) -> JaxprEqn:
     """Swap JAX's Threefry bits for the same bits fused."""
-    if equation.primitive.name != "random_bits":
+    if not is_threefry_bits(equation):
         return equation
-    options = dict(equation.params)
-    width, shape = options.pop("bit_width"), options.pop("shape")
-    with equation.ctx.manager:
-        threefry = is_default_threefry(equation.invars[0].aval)
-    # An option that we do not know might change the bits.
-    if not threefry or options not in ({}, {"num_streams": 1, "out_sharding": None}):
-        return equation
+    width, shape = equation.params["bit_width"], equation.params["shape"]
     return _replaced(equation, lambda keys: _fused_bits(keys, width, shape))

@@ -1,0 +1,153 @@
+"""Few programs, whatever the shapes, and never a wrong match."""
+
+import flax.linen as nn
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from jax.sharding import NamedSharding
+from jax.sharding import PartitionSpec as P
+
+import jaxinit
+from tests import zoo
+from tests.helpers import (
+    AUTO,
+    EXPLICIT,
+    KEY,
+    assert_same_trees,
+    assert_shard_local,
+    compilations,
+    mesh_of,
+    needs_nnx,
+    nnx,
+)
+
+pytestmark = pytest.mark.usefixtures("standard_promotion")
+normal = jax.random.normal
+
+ELEMENTWISE = [
+    lambda k, s: nn.initializers.lecun_normal()(k, s),
+    lambda k, s: nn.initializers.xavier_uniform()(k, s).reshape(-1).astype("bfloat16"),
+    lambda k, s: jnp.where((x := normal(k, s)) > 0, jnp.exp(x), s[0]) + jnp.ones(s),
+    lambda k, s: normal(k, s) - 2 * normal(jax.random.fold_in(k, 1), s),
+    lambda k, s: jaxinit.he_normal()(k, s)[None] * 0.5,
+]
+NEAR_TWINS = [
+    lambda k, s: normal(k, s) + jnp.arange(s[1]),
+    lambda k, s: normal(k, s) * np.arange(s[0], dtype="f4")[:, None],
+    lambda k, s: normal(k, s) + normal(k, (s[0], 1)),
+    lambda k, s: normal(k, s) * normal(k, ()),
+    lambda k, s: jnp.broadcast_to(normal(k, s[1:]), s),
+    lambda k, s: (x := normal(k, s)) / abs(x).max(),
+    lambda k, s: normal(k, s).T,
+    lambda k, s: normal(k, s)[::-1],
+    lambda k, s: jnp.cumsum(normal(k, s), 1),
+    lambda k, s: jax.lax.reshape(normal(k, s), s, (1, 0)),
+    lambda k, s: jax.random.bits(k, s).view("uint16"),
+    lambda k, s: jax.vmap(lambda k: normal(k, s[1:]))(jax.random.split(k, s[0])),
+    lambda k, s: jaxinit.normal(np.arange(1.0, s[1] + 1))(k, s),
+    lambda k, s: jaxinit.normal(abs(normal(k, ())))(k, s),
+]
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_near_twins_in_any_shapes(seed):
+    rng = np.random.default_rng(seed)
+    shapes = [tuple(map(int, rng.integers(1, 5, 2))), (3, 3)]
+    draws = [*ELEMENTWISE, *NEAR_TWINS[seed::3]]
+
+    def make(key):
+        keys = iter(jax.random.split(key, 2 * len(draws)))
+        return [draw(next(keys), shape) for draw in draws for shape in shapes]
+
+    got, expected = jaxinit.init(make, KEY), jax.jit(make)(KEY)
+    assert_same_trees(got, expected)
+
+
+@pytest.mark.parametrize("draw", ELEMENTWISE)
+def test_a_new_shape_compiles_nothing_and_has_its_own_kernels_values(draw):
+    def make(shape, **options):
+        module = zoo.Module(lambda m, _: m.param("w", draw, shape))
+        return jaxinit.init(module, KEY, None, **options)
+
+    make((2, 3))
+    with compilations() as seen:
+        got = make((301, 501))
+    assert not seen
+    assert_same_trees(got, make((301, 501), out_shardings=jax.device_put(0).sharding), tolerance=0)
+
+
+@pytest.mark.parametrize("key", [KEY, jax.random.PRNGKey(0)], ids=["typed", "legacy"])
+def test_a_draw_for_each_of_many_keys(key):
+    def make(key):
+        return [normal(k, (3, 7)) for k in jax.random.split(key, 600)]
+
+    with compilations() as seen:
+        got = jaxinit.init(make, key)
+    assert len(seen) <= 1
+    assert_same_trees(got[::50], make(key)[::50])
+
+
+class Deep(nn.Module):
+    depth: int
+    width: int = 32
+
+    @nn.compact
+    def __call__(self, x):
+        def block(_, x):
+            return nn.Dense(self.width, name="down")(nn.Dense(self.width, name="up")(x))
+
+        for _ in range(self.depth):
+            x = zoo.Module(block)(x)
+        return x
+
+
+def deep_nnx(key, depth):
+    rngs = nnx.Rngs(key)
+    return nnx.List([nnx.Dict(up=nnx.Linear(32, 32, rngs=rngs)) for _ in range(depth)])
+
+
+@pytest.mark.parametrize("scheme", [None, "pytorch"])
+@pytest.mark.parametrize("api", ["linen", pytest.param("nnx", marks=needs_nnx)])
+def test_inside_jit_the_samplers_do_not_grow_with_depth(api, scheme):
+    def make(key, depth):
+        if api == "linen":
+            return jaxinit.init(Deep(depth), key, np.ones(32, "f4"), scheme=scheme)
+        return nnx.state(jaxinit.init(deep_nnx, key, depth, scheme=scheme))
+
+    programs = [jax.jit(make, static_argnums=1).lower(KEY, depth).compile() for depth in (3, 9)]
+    shallow, deep = (program.as_text().count(" xor(") for program in programs)
+    assert 0 < deep <= shallow
+    assert_same_trees(programs[1](KEY), make(KEY, 9))
+
+
+@pytest.mark.parametrize("scheme", [None, "pytorch"])
+@pytest.mark.parametrize("way", ["jit's", "auto", "explicit"])
+def test_inside_jit_draws_stay_in_their_shards(way, scheme):
+    mesh = mesh_of(EXPLICIT if way == "explicit" else AUTO)
+    specs = {"up": P(None, ("x", "y")), "down": P(("x", "y"), None)}
+    block = {
+        n: {"kernel": NamedSharding(mesh, s), "bias": NamedSharding(mesh, P())}
+        for n, s in specs.items()
+    }
+    shardings = {"params": {f"Module_{i}": block for i in range(3)}}
+
+    def make(key, **options):
+        return jaxinit.init(Deep(3, 64), key, np.ones(64, "f4"), scheme=scheme, **options)
+
+    with jax.set_mesh(None if way == "jit's" else mesh):
+        key = jax.random.key(0)
+        if way == "jit's":
+            program = jax.jit(make, out_shardings=shardings).lower(key).compile()
+        else:
+            program = jax.jit(lambda key: make(key, out_shardings=shardings)).lower(key).compile()
+        got = program(key)
+    assert_shard_local(program.as_text(), (64, 64))
+    assert_same_trees(jax.device_get(got), make(KEY))
+
+
+def test_inside_jit_temporaries_are_bounded():
+    x = jax.ShapeDtypeStruct((2048,), "f4")
+    program = jax.jit(lambda key: jaxinit.init(Deep(24, 2048), key, x)).lower(KEY).compile()
+    memory = program.memory_analysis()
+    assert memory.output_size_in_bytes > 800e6 and memory.temp_size_in_bytes < 256e6
