@@ -4,7 +4,7 @@ VENV ?= .venv
 INSTALL ?= ".[nnx,test,demo]"
 BIN = $(VENV)/bin
 
-.PHONY: demo test lint notebooks bench gpu
+.PHONY: demo test lint notebooks bench h100 gpu
 
 demo: $(VENV)/installed
 	$(BIN)/python notebooks/quickstart.py
@@ -27,6 +27,11 @@ notebooks: $(VENV)/installed
 bench: $(VENV)/installed
 	$(BIN)/pip install -q -e ".[peers]"
 	$(BIN)/python -m benchmarks $(SUITES)
+
+# Needs Python 3.12 and 5 GB, but no GPU.
+h100:
+	$(MAKE) .venv-h100/installed VENV=.venv-h100 INSTALL='".[h100]"'
+	JAX_PLATFORMS=cpu .venv-h100/bin/python -m benchmarks.h100
 
 gpu:
 	$(MAKE) .venv-gpu/installed VENV=.venv-gpu INSTALL='".[nnx,test,peers]" "jax[cuda13]"'

@@ -20,6 +20,32 @@ class ResNet50(nn.Module):
         return nn.Dense(1000)(x.mean((1, 2)))
 
 
+# Expansion, kernel size, stride, outputs and blocks of each stage (Tan and Le, 2019).
+EFFICIENTNET_B0 = [
+    (1, 3, 1, 16, 1), (6, 3, 2, 24, 2), (6, 5, 2, 40, 2), (6, 3, 2, 80, 3), (6, 5, 1, 112, 3),
+    (6, 5, 2, 192, 4), (6, 3, 1, 320, 1),
+]  # fmt: skip
+
+
+class EfficientNet(nn.Module):
+    @nn.compact
+    def __call__(self, x):
+        def unit(x, width, size=1, stride=1, groups=1):
+            conv = nn.Conv(width, (size, size), stride, feature_group_count=groups, use_bias=False)
+            return nn.BatchNorm(False)(conv(x))
+
+        x = nn.silu(unit(x, 32, 3, 2))
+        for expansion, size, stride, outputs, count in EFFICIENTNET_B0:
+            for block in range(count):
+                inputs, wide = x.shape[-1], x.shape[-1] * expansion
+                y = nn.silu(unit(x, wide)) if expansion > 1 else x
+                y = nn.silu(unit(y, wide, size, 1 if block else stride, wide))
+                squeezed = nn.silu(nn.Conv(inputs // 4, (1, 1))(y.mean((1, 2), keepdims=True)))
+                y = unit(y * nn.sigmoid(nn.Conv(wide, (1, 1))(squeezed)), outputs)
+                x = x + y if block else y
+        return nn.Dense(1000)(nn.silu(unit(x, 1280)).mean((1, 2)))
+
+
 class Block(nn.Module):
     causal: bool
     dtype: object = jnp.float32
@@ -100,6 +126,7 @@ NETWORKS = {
     "ViT-B": (ViT(), IMAGE),
     "GPT-2 small": (GPT(), TOKENS),
     "U-Net": (UNet(), IMAGE[:, :64, :64]),
+    "EfficientNet-B0": (EfficientNet(), IMAGE),
     "LSTM": (LSTM(), TOKENS),
     "48 layers": (GPT(48, 256), TOKENS),
     "48 layers, scanned": (GPT(48, 256, scan=True), TOKENS),

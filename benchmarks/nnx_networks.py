@@ -4,12 +4,14 @@ import jax
 import jax.numpy as jnp
 from flax import nnx
 
+from benchmarks.linen_networks import EFFICIENTNET_B0
+
 NORMAL = nnx.initializers.normal(0.02)
 
 
-def resnet50(rngs):
+def resnet50(rngs, **options):
     def unit(inputs, outputs, size):
-        conv = nnx.Conv(inputs, outputs, (size, size), use_bias=False, rngs=rngs)
+        conv = nnx.Conv(inputs, outputs, (size, size), use_bias=False, rngs=rngs, **options)
         return [conv, nnx.BatchNorm(outputs, rngs=rngs)]
 
     layers, inputs = unit(3, 64, 7), 64
@@ -19,7 +21,33 @@ def resnet50(rngs):
             layers += unit(inputs, width, 1) + unit(width, width, 3) + unit(width, 4 * width, 1)
             layers += [] if block else unit(inputs, 4 * width, 1)
             inputs = 4 * width
-    return nnx.List([*layers, nnx.Linear(2048, 1000, rngs=rngs)])
+    return nnx.List([*layers, nnx.Linear(2048, 1000, rngs=rngs, **options)])
+
+
+def efficientnet(rngs):
+    def unit(inputs, outputs, size=1, groups=1):
+        options = {"feature_group_count": groups, "use_bias": False, "rngs": rngs}
+        return [
+            nnx.Conv(inputs, outputs, (size, size), **options),
+            nnx.BatchNorm(outputs, rngs=rngs),
+        ]
+
+    layers, inputs = unit(3, 32, 3), 32
+    for expansion, size, _, outputs, count in EFFICIENTNET_B0:
+        for _ in range(count):
+            wide = inputs * expansion
+            layers += (unit(inputs, wide) if expansion > 1 else []) + unit(wide, wide, size, wide)
+            layers += [
+                nnx.Conv(i, o, (1, 1), rngs=rngs)
+                for i, o in ((wide, inputs // 4), (inputs // 4, wide))
+            ]
+            layers += unit(wide, outputs)
+            inputs = outputs
+    return nnx.List([*layers, *unit(320, 1280), nnx.Linear(1280, 1000, rngs=rngs)])
+
+
+def all_shapes_differ(rngs, **options):
+    return nnx.List([nnx.Linear(n, n + 8, rngs=rngs, **options) for n in range(64, 384, 8)])
 
 
 def block(width, rngs, **options):
@@ -78,6 +106,7 @@ NETWORKS = {
     "ViT-B": vit,
     "GPT-2 small": gpt,
     "U-Net": unet,
+    "EfficientNet-B0": efficientnet,
     "LSTM": lstm,
     "48 layers": lambda rngs: gpt(rngs, 48, 256),
     "48 layers, scanned": lambda rngs: gpt(rngs, 48, 256, scan=True),
