@@ -38,6 +38,8 @@ _TRAITS: "weakref.WeakKeyDictionary[AnyJaxpr, Traits]" = weakref.WeakKeyDictiona
 
 
 def traits(name: str, params: dict[str, object]) -> Traits:
+    if not params:
+        return Traits(False, False)
     found = [Traits(name in _PLACING or bool(own_shardings(params)), False)]
     for closed in inner_jaxprs(params):
         if closed not in _TRAITS:
@@ -47,7 +49,7 @@ def traits(name: str, params: dict[str, object]) -> Traits:
                 *map(any, zip(Traits(False, bool(consts)), *inner, strict=True))
             )
         found.append(_TRAITS[closed])
-    return Traits(*map(any, zip(*found, strict=True)))
+    return found[0] if len(found) == 1 else Traits(*map(any, zip(*found, strict=True)))
 
 
 def own_shardings(params: dict[str, Leaf]) -> list[jax.sharding.Sharding]:

@@ -5,6 +5,7 @@ length, told where to start, gives any shape the very values that the shape's ow
 """
 
 import math
+import mmap
 from collections.abc import Callable
 from functools import cache
 
@@ -30,7 +31,7 @@ def chunk_length() -> int:
 def is_worth_sharing(shape: Shape, count: int) -> bool:
     """Whether `count` draws of a shape are done sooner in chunks than its own kernel compiles."""
     size = math.prod(shape)
-    return 0 < size < LARGE and count * max(size, chunk_length()) < 512 * chunk_length()
+    return 0 < size < LARGE and count * max(size, chunk_length()) < 128 * chunk_length()
 
 
 def is_committed(value: Leaf) -> bool:
@@ -73,6 +74,12 @@ def filled(fill: Leaf, shape: Shape, dtype: np.dtype) -> Array:
 
 
 def _aligned(size: int, dtype: np.dtype) -> np.ndarray:
-    space = np.empty(size * dtype.itemsize + _ALIGNMENT, np.uint8)
+    length = size * dtype.itemsize + _ALIGNMENT
+    # For so much, NumPy would ask for huge pages, which a virtual machine is slow to provide.
+    space = (
+        np.frombuffer(mmap.mmap(-1, length, access=mmap.ACCESS_COPY), np.uint8)
+        if length >= 2**22
+        else np.empty(length, np.uint8)
+    )
     start = -space.ctypes.data % _ALIGNMENT
     return space[start : start + size * dtype.itemsize].view(dtype)
