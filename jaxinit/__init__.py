@@ -30,7 +30,7 @@ from jaxinit._initializers.normal import normal, trunc_normal, truncated_normal
 from jaxinit._initializers.orthogonal import delta_orthogonal, orthogonal
 from jaxinit._initializers.registry import InitializerLike, get, names, register
 from jaxinit._initializers.sparse import sparse
-from jaxinit._initializers.uniform import uniform
+from jaxinit._initializers.uniform import log_uniform, uniform
 from jaxinit._initializers.variance import fan_in_uniform, siren, variance_scaling
 
 if TYPE_CHECKING:
@@ -75,8 +75,9 @@ __all__ = [
     "Rule", "Scheme", "Units", "bilinear", "bilinear_filler", "bilinear_upsampling", "blocks",
     "constant", "delta_orthogonal", "describe", "diagnose", "dirac", "fan_in_uniform", "gain",
     "get", "glorot_normal", "glorot_uniform", "he_normal", "he_uniform", "icnr", "identity", "init",
-    "kaiming_normal", "kaiming_uniform", "keep", "lecun_normal", "lecun_uniform", "names", "normal",
-    "ones", "ones_init", "orthogonal", "plot", "register", "register_layer", "register_scheme",
-    "reinit", "scaled", "schemes", "siren", "sparse", "trunc_normal", "truncated_normal", "uniform",
-    "variance_scaling", "with_init", "xavier_normal", "xavier_uniform", "zeros", "zeros_init",
+    "kaiming_normal", "kaiming_uniform", "keep", "lecun_normal", "lecun_uniform", "log_uniform",
+    "names", "normal", "ones", "ones_init", "orthogonal", "plot", "register", "register_layer",
+    "register_scheme", "reinit", "scaled", "schemes", "siren", "sparse", "trunc_normal",
+    "truncated_normal", "uniform", "variance_scaling", "with_init", "xavier_normal",
+    "xavier_uniform", "zeros", "zeros_init",
 ]  # fmt: skip

@@ -12,6 +12,7 @@ SPECIAL = {
     "delta_orthogonal": ({}, KERNEL),
     "dirac": ({"groups": 2}, KERNEL),
     "icnr": ({"factor": 2}, KERNEL),
+    "log_uniform": ({"minval": 0.1, "maxval": 4}, MATRIX),
     "normal": ({"stddev": 0.5, "mean": 1}, MATRIX),
     "scaled": ({"init": "he_uniform", "factor": -2}, MATRIX),
     "siren": ({"omega": 2}, MATRIX),

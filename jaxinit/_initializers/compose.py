@@ -1,6 +1,7 @@
 """Initializers made of other initializers."""
 
 import dataclasses
+import math
 from collections.abc import Sequence
 
 import jax
@@ -14,6 +15,7 @@ from jaxinit._base.arguments import (
     any_given,
     axis_in,
     integer,
+    integers,
     is_sequence,
     number,
     one_axis,
@@ -35,22 +37,30 @@ from jaxinit._sampling.rounding import wide
 class Blocks(Recipe):
     inits: tuple[NamedInitializer, ...]
     axis: int | None  # None leaves it to the layer
+    sizes: tuple[int, ...]  # in proportion
 
     any_dtype = True
 
     def program(self, request: Request) -> Program:
         natural = request.layout.gate_axis if request.layout else -1
         axis = axis_in("axis", natural if self.axis is None else self.axis, request.shape)
-        size, count = request.shape[axis], len(self.inits)
+        size, count = request.shape[axis], sum(self.sizes)
         if size % count:
             raise ValueError(
                 f"{request.who} needs a size that {count} divides on axis {axis}, "
                 f"got {request.shape}."
             )
         # Equal calls of a user's factory may have read other data.
-        if len({(init, *map(id, init.recipe.user_functions())) for init in self.inits}) == 1:
+        if (
+            len({(init, *map(id, init.recipe.user_functions())) for init in self.inits})
+            == 1
+            == max(self.sizes)
+        ):
             return side_by_side(self.inits[0], request, axis, count)
-        programs = [init.plan(request.resized(axis, size // count)) for init in self.inits]
+        programs = [
+            init.plan(request.resized(axis, size // count * share))
+            for init, share in zip(self.inits, self.sizes, strict=True)
+        ]
         random = any(program.random for program in programs)
         return Program.of(_concatenate, *programs, random=random, axis=axis)
 
@@ -141,6 +151,8 @@ def blocks(
     inits: InitializerLike | Sequence[InitializerLike],
     count: int | None = None,
     axis: int = OUT_AXIS,
+    *,
+    sizes: Sequence[int] | None = None,
 ) -> NamedInitializer:
     """Draw a fused matrix block by block: each gate, or each of Q, K and V, by itself.
 
@@ -148,6 +160,7 @@ def blocks(
         inits: One initializer for each block, or one for all of them. Any JAX initializer works.
         count: The number of blocks, if there is one initializer.
         axis: The axis along which the blocks lie. Under a rule, that of the layer's outputs.
+        sizes: Unequal blocks' sizes, or their proportions, as in grouped-query attention.
 
     Example:
         >>> forget_bias = jaxinit.blocks(["zeros", "ones", "zeros", "zeros"])
@@ -155,6 +168,10 @@ def blocks(
         [0.0, 1.0, 0.0, 0.0]
     """
     count = None if count is None else integer("count", count, 1)
+    shares = None if sizes is None else integers("sizes", sizes, 1)
+    if shares is not None and count not in (None, len(shares)):
+        raise ValueError(f"blocks needs one size for each block, got {shares} and count={count}.")
+    count = count if shares is None else len(shares)
     if is_sequence(inits):
         parts = tuple(as_initializer("inits", init) for init in several(inits))
     elif count is None:
@@ -168,7 +185,8 @@ def blocks(
     dtypes = [part.dtype for part in parts if part.dtype is not None]
     if len(set(dtypes)) > 1:
         raise ValueError(f"blocks needs one dtype, got {dtypes}. Name it in the call instead.")
-    recipe = Blocks(parts, one_axis("axis", axis) if any_given(axis) else None)
+    shares = tuple(share // math.gcd(*shares) for share in shares) if shares else (1,) * len(parts)
+    recipe = Blocks(parts, one_axis("axis", axis) if any_given(axis) else None, shares)
     return NamedInitializer(recipe, dtypes[0] if dtypes else None)
 
 

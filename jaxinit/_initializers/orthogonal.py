@@ -8,14 +8,25 @@ import numpy as np
 from jax import Array
 from jax.typing import ArrayLike, DTypeLike
 
-from jaxinit._base.arguments import OUT_AXIS, any_given, as_dtype, axis_in, number, one_axis
-from jaxinit._base.types import Number
+from jaxinit._base.arguments import (
+    OUT_AXIS,
+    any_given,
+    as_dtype,
+    axes,
+    axis_in,
+    number,
+    one_axis,
+    violated,
+)
+from jaxinit._base.layout import Layout
+from jaxinit._base.types import Axes, Number
 from jaxinit._initializers.affine import affine
 from jaxinit._initializers.base import NamedInitializer
 from jaxinit._initializers.identity import at_centre
+from jaxinit._initializers.named_scaling import Gain, read_gain
 from jaxinit._initializers.registry import register
 from jaxinit._initializers.request import Request
-from jaxinit._initializers.views import Structured, rearranged
+from jaxinit._initializers.views import Structured, rearranged, through_matrix
 from jaxinit._sampling.haar import haar
 from jaxinit._sampling.program import Program
 from jaxinit._sampling.rounding import wide
@@ -25,12 +36,18 @@ from jaxinit._sampling.rounding import wide
 class Orthogonal(Structured):
     scale: Number
     column_axis: int | None  # None leaves it to the layer
+    batch_axis: tuple[int, ...] = ()
 
     @property
     def is_symmetric(self) -> bool:
         return True
 
     def program(self, request: Request) -> Program:
+        if self.batch_axis:
+            column = -1 if self.column_axis is None else self.column_axis
+            named = Layout("kernel", out_axis=column, batch_axis=self.batch_axis)
+            request = dataclasses.replace(request, layout=named.resolved(request.shape))
+            return through_matrix(request, Orthogonal(self.scale, None).matrix_program)
         given = self.column_axis is not None
         return self.matrix_program(request) if given else super().program(request)
 
@@ -78,7 +95,12 @@ def _in_groups(key: Array, *, shape: tuple[int, int], groups: int, dtype: np.dty
 
 @register("orthogonal")
 def orthogonal(
-    scale: ArrayLike = 1.0, column_axis: int = OUT_AXIS, dtype: DTypeLike | None = None
+    scale: ArrayLike = 1.0,
+    column_axis: int = OUT_AXIS,
+    dtype: DTypeLike | None = None,
+    *,
+    gain: Gain = None,
+    batch_axis: Axes = (),
 ) -> NamedInitializer:
     """Draw a uniformly distributed (Haar) matrix with orthonormal columns, or rows if it is wide.
 
@@ -88,6 +110,8 @@ def orthogonal(
         scale: The length of each column or row.
         column_axis: The axis of the columns. All the others make up the rows.
         dtype: The dtype for calls that name none. It may be complex.
+        gain: `scale` under its other name: a number, or an activation for `jaxinit.gain`.
+        batch_axis: The axis or axes along which independent matrices lie, as experts do.
 
     Example:
         >>> q = jaxinit.orthogonal()(jax.random.key(0), (5, 3))
@@ -97,7 +121,10 @@ def orthogonal(
     Reference: Saxe et al., 2014, "Exact solutions to the nonlinear dynamics of learning in deep
     linear neural networks".
     """
-    return _make(Orthogonal, scale, column_axis, dtype)
+    if gain is not None and violated(lambda s: s != 1, number("scale", scale)):
+        raise ValueError(f"orthogonal takes scale or gain, got scale={scale} and gain={gain!r}.")
+    scale = scale if gain is None else read_gain(gain)
+    return _make(Orthogonal, scale, column_axis, dtype, axes("batch_axis", batch_axis))
 
 
 @register("delta_orthogonal")
@@ -122,7 +149,11 @@ def delta_orthogonal(
 
 
 def _make(
-    kind: type[Orthogonal], scale: Number, column_axis: int, dtype: DTypeLike | None
+    kind: type[Orthogonal],
+    scale: Number,
+    column_axis: int,
+    dtype: DTypeLike | None,
+    batch: tuple[int, ...] = (),
 ) -> NamedInitializer:
     axis = one_axis("column_axis", column_axis) if any_given(column_axis) else None
-    return NamedInitializer(kind(number("scale", scale), axis), as_dtype(dtype))
+    return NamedInitializer(kind(number("scale", scale), axis, batch), as_dtype(dtype))

@@ -5,18 +5,19 @@ import math
 
 import jax
 import numpy as np
-from jax import Array
+from jax import Array, lax
 from jax.typing import ArrayLike, DTypeLike
 
-from jaxinit._base.arguments import as_dtype, non_negative, number, violated
-from jaxinit._base.types import Shape
-from jaxinit._initializers.affine import affine
+from jaxinit._base.arguments import as_dtype, non_negative, number, positive, violated
+from jaxinit._base.types import Number, Shape
+from jaxinit._initializers.affine import affine, together
 from jaxinit._initializers.base import Extent, NamedInitializer, Recipe
-from jaxinit._initializers.laws import Uniform
+from jaxinit._initializers.laws import Law, Uniform
 from jaxinit._initializers.registry import register
 from jaxinit._initializers.request import Request
 from jaxinit._sampling import draws
 from jaxinit._sampling.program import Program
+from jaxinit._sampling.rounding import namespace
 
 _DEFAULT_SCALE = 0.01
 
@@ -47,6 +48,57 @@ class UniformSum(Recipe):
 def _sum(key: Array, shape: Shape, dtype: np.dtype, first: Array, second: Array) -> Array:
     u, v = (2 * draws.uniform(k, shape, dtype) - 1 for k in jax.random.split(key))
     return first * u + second * v
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class LogUniform(Law):
+    low: Number
+    high: Number
+
+    def draw(self, request: Request) -> Program:
+        request.need_real()
+        low, high = together(request, self.low, self.high)
+        xp = namespace(low)
+        return affine(
+            request, _growth, xp.log(high) - xp.log(low), scale=low, low=low, high=high,
+            spread=xp.minimum(low, (high - low) / math.sqrt(12)), half_open=True,
+        )  # fmt: skip
+
+    def density(self, x: np.ndarray) -> np.ndarray:
+        return ((self.low <= x) & (x <= self.high)) / (x * math.log(self.high / self.low))
+
+    def bounds(self) -> tuple[Number, Number]:
+        return self.low, self.high
+
+
+def _growth(key: Array, shape: Shape, dtype: np.dtype, log_ratio: Array) -> Array:
+    return lax.exp(lax.mul(draws.uniform(key, shape, dtype), log_ratio))
+
+
+@register("log_uniform")
+def log_uniform(
+    minval: ArrayLike, maxval: ArrayLike, *, dtype: DTypeLike | None = None
+) -> NamedInitializer:
+    """Draw from [minval, maxval) with a uniform logarithm, as for time steps and decay rates.
+
+    Args:
+        minval: The lower bound, above 0.
+        maxval: The upper bound.
+        dtype: The dtype for calls that name none.
+
+    Example:
+        >>> w = jaxinit.log_uniform(1e-3, 1e-1)(jax.random.key(0), (10_000,))
+        >>> print(f"{jnp.median(w):.3f}")
+        0.010
+    """
+    low, high = positive("minval", minval), number("maxval", maxval)
+    _need_order(low, high)
+    return NamedInitializer(LogUniform(low, high), as_dtype(dtype))
+
+
+def _need_order(low: Number, high: Number) -> None:
+    if violated(lambda a, b: a >= b, low, high):
+        raise ValueError(f"minval must be less than maxval, got minval={low} and maxval={high}.")
 
 
 @register("uniform")
@@ -80,6 +132,5 @@ def uniform(
             f"maxval={maxval}. Write uniform(minval=..., maxval=...)."
         )
     low, high = number("minval", 0 if minval is None else minval), number("maxval", maxval)
-    if violated(lambda a, b: a >= b, low, high):
-        raise ValueError(f"minval must be less than maxval, got minval={low} and maxval={high}.")
+    _need_order(low, high)
     return NamedInitializer(Uniform(low, high), dtype)

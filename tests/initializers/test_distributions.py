@@ -89,3 +89,10 @@ def test_gain_of_any_function_even_inside_jit():
     assert jax.jit(lambda: jaxinit.gain(jnp.tanh))() == pytest.approx(power**-0.5, rel=1e-6)
     leaky = jaxinit.gain(lambda z: jax.nn.leaky_relu(z, 0.2))
     assert jaxinit.gain("leaky-relu", negative_slope=0.2) == pytest.approx(leaky, rel=1e-6)
+
+
+def test_log_uniform():
+    w = jaxinit.log_uniform(1e-3, 0.1)(KEY, (300, 300))
+    assert_fits(w, stats.loguniform(1e-3, 0.1))
+    narrow = f64(jaxinit.log_uniform(1e-3, 0.1)(KEY, (300, 300), "bfloat16"))
+    assert narrow.min() >= 1e-3 and narrow.max() < 0.1

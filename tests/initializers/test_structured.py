@@ -204,3 +204,21 @@ def test_an_array_of_factors_over_blocks():
     np.testing.assert_allclose(
         jaxinit.scaled(init, factors)(KEY, (4, 4)), f64(init(KEY, (4, 4))) * factors, atol=1e-6
     )
+
+
+def test_unequal_blocks():
+    for sizes in [(400, 100, 100), (4, 1, 1)]:
+        w = jaxinit.blocks(jaxinit.xavier_uniform(), sizes=sizes)(KEY, (200, 600))
+        for part, outputs in zip(np.split(w, [400, 500], 1), (400, 100, 100), strict=True):
+            assert_fits(part, symmetric((6 / (200 + outputs)) ** 0.5))
+    assert jaxinit.blocks("ones", sizes=[3, 3]) == jaxinit.blocks("ones", 2)
+    with pytest.raises(ValueError, match="a size that 6 divides"):
+        jaxinit.blocks("ones", sizes=(4, 1, 1))(KEY, (8,))
+
+
+def test_a_batch_of_orthogonal_matrices_with_a_gain():
+    q = np.moveaxis(f64(jaxinit.orthogonal(gain="relu", batch_axis=1)(KEY, (5, 3, 4))), 1, 0)
+    np.testing.assert_allclose(q.mT @ q, np.broadcast_to(2 * np.eye(4), (3, 4, 4)), atol=1e-5)
+    assert not np.allclose(q[0], q[1])
+    with pytest.raises(ValueError, match="scale or gain"):
+        jaxinit.orthogonal(2, gain=3)
