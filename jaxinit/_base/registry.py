@@ -36,11 +36,17 @@ class Registry(Generic[_Made]):
         return self._make(config | as_data(options))
 
     def _make(self, config: Config) -> _Made:
-        options = dict(config)
+        options = {"name" if spelling(str(k)) == "name" else k: v for k, v in config.items()}
         if "name" not in options:
             raise ValueError(f"A config needs a 'name', got the keys {list(config)}.")
         factory = self._factories[choice(self._noun, options.pop("name"), self.names())]
-        return factory(**{k: decode(v, self._options_from._make) for k, v in options.items()})
+        taken = inspect.signature(factory).parameters
+        spelt = {spelling(name): name for name in taken}
+        names = [
+            key if key in taken else spelt.get(spelling(str(key)), str(key)) for key in options
+        ]
+        values = (decode(value, self._options_from._make) for value in options.values())
+        return factory(**dict(zip(names, values, strict=True)))
 
     def add(
         self,

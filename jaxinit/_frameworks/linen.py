@@ -2,11 +2,13 @@
 
 import functools
 import inspect
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from typing import Any
 
 import flax.linen as nn
 import jax
+from flax.core import unfreeze
+from flax.traverse_util import flatten_dict, unflatten_dict
 from jax import Array
 from jax.sharding import NamedSharding, PartitionSpec
 
@@ -21,7 +23,7 @@ from jaxinit._frameworks.linen_modules import (
     observed,
     own_leaves,
 )
-from jaxinit._frameworks.pytree import Example, Model, Redraw, Watch
+from jaxinit._frameworks.pytree import Example, Model, Redraw, Variable, Watch
 from jaxinit._frameworks.tables import parts_of
 
 
@@ -98,6 +100,23 @@ class Linen(Boxed):
         return self._seen.sites(
             {p: i for p, i in indices.items() if hasattr(self.leaves[i], "shape")}
         )
+
+    def variables(self) -> list[Variable]:
+        return [
+            Variable(index, path, name, name in ("cache", "intermediates", "perturbations"))
+            for name, collection in self._indices().items()
+            for path, index in leaves_by_path(collection).items()
+            if hasattr(self.leaves[index], "shape")
+        ]
+
+    def parameter_tree(self, values: Mapping[int, object]) -> PyTree:
+        return super().parameter_tree(values)["params"]
+
+    def with_layers_of(self, other: Model, paths: Collection[Path]) -> Model:
+        own, theirs = (flatten_dict(unfreeze(each.value)) for each in (self, other))
+        merged = {path: value for path, value in own.items() if path[1:] not in paths}
+        merged |= {p: v for p, v in theirs.items() if p[1:] in paths and p[0] in self.value}
+        return Linen(type(self.value)(unflatten_dict(merged)), self._module)
 
     def call(self, value: PyTree, example: Example) -> PyTree:
         inputs, kwargs = example.traceable()

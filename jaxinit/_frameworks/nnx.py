@@ -19,6 +19,7 @@ from jaxinit._frameworks.pytree import (
     KeySource,
     Model,
     Redraw,
+    Variable,
     Watch,
     path_names,
     refuse_wrapper,
@@ -145,6 +146,38 @@ class Nnx(Model):
                             Site(self._holders[id(scale)][1][0], where, (*around, (path, node)))
                         )
         return found
+
+    def variables(self) -> list[Variable]:
+        state = jax.tree.leaves_with_path(self.as_state(self.value), is_leaf=_is_variable)
+        named = {(path_names(keys), id(holder)) for keys, holder in state}
+        named |= {
+            (path, id(node)) for path, node, _ in walk(self.value) if id(node) in self._holders
+        }
+        found = []
+        for path, key in sorted(named):
+            holder, held = self._holders[key]
+            is_optional = isinstance(holder, nnx.RngState | nnx.Cache | nnx.Intermediate)
+            inner = jax.tree.leaves_with_path(
+                holder.get_raw_value() if _is_variable(holder) else holder
+            )
+            for (keys, leaf), index in zip(inner, held, strict=False):
+                found += [Variable(index, path + path_names(keys), "", is_optional)] * hasattr(
+                    leaf, "shape"
+                )
+        return found
+
+    def parameter_tree(self, values: Mapping[int, object]) -> PyTree:
+        def holding(variable: Module) -> Module:
+            held = iter(self._holders[id(variable)][1])
+            content = jax.tree.map(lambda _: values.get(next(held)), variable.get_raw_value())
+            return variable.copy(content, hijax=False, ref=False)
+
+        params = nnx.filter_state(self.as_state(self.value), nnx.Param)
+        return jax.tree.map(holding, params, is_leaf=_is_variable)
+
+    @classmethod
+    def as_stored(cls, value: PyTree) -> PyTree:
+        return jax.tree.map(_content, cls.as_state(value), is_leaf=_is_variable)
 
     def _contents(self, leaves: Mapping[int, Leaf]) -> Iterator[tuple[Module, PyTree]]:
         """Each holder of one of these leaves, and what it is to store."""

@@ -17,6 +17,19 @@ from jaxinit._frameworks.known import Around, Site, from_tables
 from jaxinit._parameters.parameter import Parameter
 
 
+class Variable(NamedTuple):
+    """Any of a model's arrays, as a checkpoint names it.
+
+    Attributes:
+        is_optional: Whether a checkpoint may lack it, as it may a cache or a random stream.
+    """
+
+    index: int  # type: ignore[assignment]
+    path: Path
+    collection: str = ""
+    is_optional: bool = False
+
+
 class KeySource(NamedTuple):
     """A key that is taken only if something random is drawn, and one of its type."""
 
@@ -122,6 +135,17 @@ class Model:
 
         return list(visit(self.value, (), ()))
 
+    def variables(self) -> list[Variable]:
+        """Every array, under each path that it has."""
+        pairs = enumerate(jax.tree.leaves_with_path(self.value))
+        return [
+            Variable(i, path_names(keys)) for i, (keys, leaf) in pairs if hasattr(leaf, "shape")
+        ]
+
+    def parameter_tree(self, values: Mapping[int, object]) -> PyTree:
+        """What an optimizer takes as the parameters, with these values by index."""
+        return self.rebuilt({index: values.get(index) for index in range(len(self.leaves))})
+
     def parameters(self) -> list[Parameter]:
         """Describe the parameters, as far as their layers' classes tell."""
         return from_tables(self.sites(), self.leaves)
@@ -130,6 +154,12 @@ class Model:
         """A new value with other leaves at these indices. This one stays as it is."""
         indices = itertools.count()
         return map_in_order(lambda leaf: leaves.get(next(indices), leaf), self.value)
+
+    def with_layers_of(self, other: "Model", paths: Collection[Path]) -> "Model":
+        """These values, but with the other's at these paths, or with none where it has none."""
+        raise NotImplementedError(
+            "Only values that are separate from their model can differ from it."
+        )
 
     def stand_in(self, leaves: Mapping[int, Leaf]) -> PyTree:
         """`rebuilt`, only for tracing a call."""
@@ -144,6 +174,11 @@ class Model:
             )
         inputs, kwargs = example.traceable()
         return value(*inputs, **kwargs)
+
+    @classmethod
+    def as_stored(cls, value: PyTree) -> PyTree:
+        """A checkpoint as a pytree of plain arrays."""
+        return value
 
     @classmethod
     def as_state(cls, value: PyTree) -> PyTree:

@@ -1,14 +1,14 @@
 """`describe`: a model's parameters as their layers see them."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import overload
 
 import jax
 
-from jaxinit._base.types import Axes, Module
+from jaxinit._base.types import Axes, Module, PyTree
 from jaxinit._display import table
 from jaxinit._frameworks import adapter_for
-from jaxinit._frameworks.pytree import Example
+from jaxinit._frameworks.pytree import Example, Model
 from jaxinit._init.deferral import Deferral
 from jaxinit._init.planning import Task, described, planned
 from jaxinit._init.reading import Forward
@@ -20,9 +20,16 @@ _COLUMNS = ("path", "layer", "role", "shape", "dtype", "fan_in", "fan_out", "ini
 
 
 class Description(Sequence[Parameter]):
-    """A model's `Parameter`s, by position or by path. It prints as a table."""
+    """A model's `Parameter`s, by position or by path. It prints as a table.
 
-    def __init__(self, parameters: Sequence[Parameter]) -> None:
+    Example:
+        >>> import flax.linen as nn
+        >>> jaxinit.describe(nn.Dense(4), jnp.ones(3))["kernel"].fan_in
+        3
+    """
+
+    def __init__(self, parameters: Sequence[Parameter], model: Model) -> None:
+        self._model = model
         self._parameters = tuple(parameters)
         self._by_path = {parameter.path: parameter for parameter in parameters}
 
@@ -45,6 +52,24 @@ class Description(Sequence[Parameter]):
 
     def __len__(self) -> int:
         return len(self._parameters)
+
+    def tree(self, function: Callable[[Parameter], object]) -> PyTree:
+        """Map a function over the parameters, for optax's masks and labels.
+
+        Args:
+            function: What to put in the place of each parameter.
+
+        Returns:
+            A pytree like linen's `"params"`, like nnx's `Param` state, or like any other model with
+            None for what is no parameter.
+
+        Example:
+            >>> import flax.linen as nn
+            >>> jaxinit.describe(nn.Dense(4), jnp.ones(3)).tree(lambda p: p.role == "kernel")
+            {'kernel': True, 'bias': False}
+        """
+        first = {p.index: p for p in sorted(self, key=lambda p: p.path, reverse=True)}
+        return self._model.parameter_tree({index: function(p) for index, p in first.items()})
 
     def _table(self) -> tuple[Sequence[str], table.Rows]:
         extra = ["source"] * any(p.source != "known" for p in self) + ["note"] * any(
@@ -100,4 +125,4 @@ def describe(
         made, deferral = sketch(model, jax.random.key(0), example)
         start, is_called = deferral or True, made.is_separate
     parameters = described(made, task, example if is_called else None, fully=True)
-    return Description(planned(made, parameters, task, None, start=start).parameters)
+    return Description(planned(made, parameters, task, None, start=start).parameters, made)

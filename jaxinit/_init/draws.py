@@ -13,6 +13,7 @@ from jax import Array, lax
 from jaxinit._base.compat import at_top_level, is_traced
 from jaxinit._base.types import Leaf, Placement, PyTree
 from jaxinit._frameworks.pytree import Model, path_names
+from jaxinit._init.loading import loaded
 from jaxinit._init.planning import Plan
 from jaxinit._init.runner import Runner
 from jaxinit._rules.plan import Draw
@@ -66,7 +67,7 @@ def placement(leaf: Leaf) -> Placement:
     return sharding
 
 
-def draw_all(
+def _draw_all(
     model: Model,
     draws: Sequence[Draw],
     key: Array | None,
@@ -103,7 +104,22 @@ def draw_all(
     return leaves | dict(zip(jobs, runner.run(list(jobs.values())), strict=True))
 
 
-def with_norms(plan: Plan, drawn: Mapping[int, Array], old: Sequence[Leaf]) -> dict[int, Array]:
+def new_leaves(
+    model: Model, plan: Plan, key: Array | None, placed: Callable[[int], Placement], runner: Runner
+) -> dict[int, Array]:
+    """All that a plan draws, loads or derives, by index."""
+    leaves = _with_norms(plan, _draw_all(model, plan.draws, key, placed, runner), model.leaves)
+    for index, load in plan.loads.items():
+        leaves[index] = loaded(
+            load,
+            model.leaves[index],
+            placed(index),
+            lambda path: _fold_in_words(key, _path_words(path)),
+        )
+    return leaves
+
+
+def _with_norms(plan: Plan, drawn: Mapping[int, Array], old: Sequence[Leaf]) -> dict[int, Array]:
     """The draws, and the scales that make each weight norm use its new kernel as it is."""
     leaves = dict(drawn)
     for scale, kernel in plan.norms:
@@ -124,7 +140,4 @@ def _norm(kernel: Array, scale: Array, kept: tuple[int, ...]) -> Array:
 def redrawn(model: Model, plan: Plan, key: Array | None) -> dict[int, Array]:
     """A plan's leaves, each sharded as the one that it replaces."""
     with Runner() as runner:
-        drawn = draw_all(
-            model, plan.draws, key, lambda index: placement(model.leaves[index]), runner
-        )
-    return with_norms(plan, drawn, model.leaves)
+        return new_leaves(model, plan, key, lambda index: placement(model.leaves[index]), runner)

@@ -1,8 +1,10 @@
 """`init`: a model's own initialization, much sooner."""
 
+import contextlib
 import functools
+import gc
 import logging
-from collections.abc import Callable, Collection, Hashable, Mapping
+from collections.abc import Callable, Collection, Hashable, Iterator, Mapping
 from typing import Any, cast
 
 import jax
@@ -18,7 +20,7 @@ from jaxinit._frameworks.pytree import Example, Model
 from jaxinit._init.accelerator.cut import is_split, pin
 from jaxinit._init.accelerator.evaluate import Wish
 from jaxinit._init.deferral import Deferral, Deferred, Promise
-from jaxinit._init.draws import draw_all, kin_of, params_key, placement, with_norms
+from jaxinit._init.draws import kin_of, new_leaves, params_key, placement
 from jaxinit._init.meshes import on_any_mesh
 from jaxinit._init.planning import Plan, Task, described, planned
 from jaxinit._init.reading import Forward
@@ -64,7 +66,20 @@ def init(
         (3, 4)
     """
     run = functools.partial(_initialized, model, Task(as_steps(scheme), forward, stack_axis))
-    return on_any_mesh(run, key, inputs, kwargs, out_shardings, back=_relabelled)
+    with _collector_paused():
+        return on_any_mesh(run, key, inputs, kwargs, out_shardings, back=_relabelled)
+
+
+@contextlib.contextmanager
+def _collector_paused() -> Iterator[None]:
+    """A trace makes many objects that all stay alive. Searching them takes a fifth of the time."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
 
 
 def _relabelled(value: PyTree, relabel: Callable[[Leaf], Leaf]) -> PyTree:
@@ -93,11 +108,10 @@ def _initialized(
             "device before they are sharded."
         )
     with Runner() as runner:
-        replaced = {draw.parameter.index for draw in plan.draws}
+        replaced = plan.replaced
         placed = {i: asked.get(i) or _own_placement(made.leaves[i]) for i in replaced}
         leaves = _computed(made, deferral, asked, replaced, runner)
-        drawn = draw_all(made, plan.draws, root, placed.__getitem__, runner)
-    leaves |= with_norms(plan, drawn, made.leaves)
+        leaves |= new_leaves(made, plan, root, placed.__getitem__, runner)
     return made.rebuilt(leaves) if leaves else made.value
 
 

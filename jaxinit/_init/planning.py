@@ -11,12 +11,14 @@ from jaxinit._base.compat import is_traced
 from jaxinit._base.types import Axes, Leaf
 from jaxinit._frameworks.pytree import Example, Model
 from jaxinit._init.deferral import Deferral
+from jaxinit._init.loading import planned_loads
 from jaxinit._init.reading import Forward, forward_of, starts_of, with_reading
 from jaxinit._parameters.parameter import Parameter
 from jaxinit._parameters.starts import copies, deliberate
 from jaxinit._rules.assign import assign
+from jaxinit._rules.checkpoint import Load
 from jaxinit._rules.plan import Draw, plan
-from jaxinit._rules.rules import Preset, Step
+from jaxinit._rules.rules import Pretrained, Step
 
 logger = logging.getLogger("jaxinit")
 
@@ -42,6 +44,11 @@ class Plan:
     parameters: list[Parameter]
     draws: list[Draw]
     norms: list[tuple[Parameter, Parameter]]
+    loads: dict[int, Load] = dataclasses.field(default_factory=dict)
+
+    @property
+    def replaced(self) -> set[int]:
+        return {draw.parameter.index for draw in self.draws} | self.loads.keys()
 
 
 def described(
@@ -50,7 +57,8 @@ def described(
     """The model's parameters, read from the forward pass if that could matter to the task."""
     parameters, forward = model.parameters(), forward_of(model, task.forward, example)
     unknown = (p for p in parameters if p.source != "known" or p.is_overridden)
-    needed = any(fully or any(step.may_match(p.path) for step in task.steps) for p in unknown)
+    choosing = [step for step in task.steps if not isinstance(step, Pretrained)]
+    needed = any(fully or any(step.may_match(p.path) for step in choosing) for p in unknown)
     return with_reading(model, parameters, forward) if forward and needed else parameters
 
 
@@ -83,14 +91,24 @@ def planned(
         }
     starts = starts_of(model, indices if task.steps else (), deferral)
     twins = copies([p for p in parameters if p.index in starts], starts)
-    parameters = _like_their_twins(parameters, twins)
+    parameters = [p.stacked_along(task.stack_axis) for p in _like_their_twins(parameters, twins)]
     spared = {}
-    if start and any(isinstance(step, Preset) for step in task.steps):
+    if start and any(
+        step.preset and not isinstance(step.preset, Pretrained) for step in task.steps
+    ):
         spared = deliberate(
             parameters, starts, has_own_seed=bool(deferral and deferral.has_own_seed)
         )
 
-    assigned, notes = assign(parameters, task.steps, spared, partial=partial)
+    weights = {p.index for p in parameters}
+    has_checkpoint = any(isinstance(step.preset, Pretrained) for step in task.steps)
+    state = [
+        "/".join(v.path)
+        for v in (model.variables() if has_checkpoint else ())
+        if v.index not in weights
+    ]
+    assigned, loaded, notes = assign(parameters, task.steps, spared, state, partial=partial)
+    loads = planned_loads(model, task.steps, loaded, weights)
     chosen = {p.index: p for p, _ in assigned}
     firsts: dict[tuple[int, object], Parameter] = {}
     seeds = {  # twins that get one initializer share the key of the first of them
@@ -98,7 +116,7 @@ def planned(
         for p in sorted(chosen.values(), key=lambda p: p.path)
         if p.index in twins
     }
-    draws = plan(assigned, key, task.stack_axis, seeds)
+    draws = plan(assigned, key, seeds)
 
     by_path = {p.path: chosen.get(p.index) for p in parameters}
     free = (
@@ -120,6 +138,7 @@ def planned(
         ],
         draws,
         norms,
+        loads,
     )
 
 

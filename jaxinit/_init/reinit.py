@@ -11,12 +11,12 @@ from jaxinit._base.text import plain
 from jaxinit._base.types import Axes, Module, PyTree
 from jaxinit._frameworks import adapter_for
 from jaxinit._frameworks.pytree import Example, Model
-from jaxinit._init.draws import params_key, redrawn
+from jaxinit._init.deferral import Deferred
+from jaxinit._init.draws import params_key, placement, redrawn
 from jaxinit._init.planning import Task, described, planned
 from jaxinit._init.reading import Forward
 from jaxinit._init.tracing import sketch
-from jaxinit._parameters.parameter import Parameter
-from jaxinit._rules.rules import Scheme, as_steps
+from jaxinit._rules.rules import Rule, Scheme, Step, as_steps
 
 _Values = TypeVar("_Values")
 
@@ -68,39 +68,84 @@ def reinit(
         raise ValueError(f"reinit needs a scheme, got {scheme!r}, which would change nothing.")
     given = adapter_for(model).existing(model, variables)
     task, example = Task(steps, forward, stack_axis), Example(inputs, kwargs)
+    unfit: dict[str, str] = {}
     if given.is_separate:
-        parameters = _in_variables(described(sketch(model, key, example)[0], task, example), given)
+        blueprint = sketch(model, key, example)[0]
+        parameters = described(blueprint, task, example)
+        given, unfit = _fitted(given, blueprint, steps)
+        indices = {"/".join(site.path): site.index for site in given.sites()}
+        parameters = [
+            dataclasses.replace(p, index=indices[p.path], dtype=given.leaves[indices[p.path]].dtype)
+            for p in parameters
+        ]
     else:
         parameters = described(given, task, example if inputs or kwargs else None)
     plan = planned(given, parameters, task, root)
-    drawn = {draw.parameter.index for draw in plan.draws}
-    for index, leaf in enumerate(given.leaves):
-        if isinstance(leaf, jax.ShapeDtypeStruct) and index not in drawn:
-            name = next((str(p) for p in parameters if p.index == index), "some of its state")
-            raise ValueError(
-                f"The model has only shapes, and the scheme gives no value to {name}. "
-                "Use jaxinit.init, which computes all that the scheme leaves."
-            )
+    replaced = plan.replaced
+    _refuse([unfit[p.path] for p in parameters if p.path in unfit and p.index not in replaced])
+    if any(
+        isinstance(x, jax.ShapeDtypeStruct) and i not in replaced
+        for i, x in enumerate(given.leaves)
+    ):
+        empty = (
+            v
+            for v in given.variables()
+            if v.index not in replaced and isinstance(given.leaves[v.index], jax.ShapeDtypeStruct)
+        )
+        raise ValueError(
+            "The model has only shapes, "
+            f"and the scheme gives no value to {plain('/'.join(next(empty).path))}. "
+            "Use jaxinit.init, which computes all that the scheme leaves."
+        )
     return given.rebuilt(redrawn(given, plan, root))
 
 
-def _in_variables(parameters: Sequence[Parameter], given: Model) -> list[Parameter]:
-    """Point a module's parameters at the leaves of the given variables."""
-    indices = {"/".join(site.path): site.index for site in given.sites()}
-    slots = {path: given.leaves[index] for path, index in indices.items()}
-    expected = {parameter.path: parameter.shape for parameter in parameters}
-    problems = [f"{path} is not the module's" for path in slots if path not in expected]
-    for path, shape in expected.items():
-        if path not in slots:
-            problems.append(f"{path} is missing")
-        elif slots[path].shape != shape:
-            problems.append(f"{path} has shape {slots[path].shape}, not {shape}")
-    if problems:
-        more = f"; and {len(problems) - 4} more" if len(problems) > 4 else ""
-        raise ValueError(
-            "variables do not belong to this module and input: "
-            f"{plain('; '.join(problems[:4]))}{more}."
+def _fitted(given: Model, blueprint: Model, steps: Sequence[Step]) -> tuple[Model, dict[str, str]]:
+    """The given variables in the module's shapes, and what was wrong with each misfit.
+
+    Such a parameter is only a shape, for the scheme to fill. Its layer's statistics start anew.
+    """
+    have, need = (
+        {site.path: m.leaves[site.index] for site in m.sites()} for m in (given, blueprint)
+    )
+    unfit = {path: "is not the module's" for path in have if path not in need}
+    rules = [step for step in steps if isinstance(step, Rule) and step.path]
+    _refuse(
+        [
+            f"{'/'.join(p)} {why}"
+            for p, why in unfit.items()
+            if not any(r.may_match("/".join(p)) for r in rules)
+        ]
+    )
+    for path, leaf in need.items():
+        if path not in have:
+            unfit[path] = "is missing"
+        elif have[path].shape != leaf.shape:
+            unfit[path] = f"has shape {have[path].shape}, not {leaf.shape}"
+    if not unfit:
+        return given, {}
+
+    layers, asked = {path[:-1] for path in unfit}, blueprint.shardings()
+    weights, new = {site.index: site.path for site in blueprint.sites()}, {}
+    state = [v for v in blueprint.variables() if v.path[:-1] in layers and v.index not in weights]
+    for index, path in weights.items():
+        old = have.get(path, need[path])
+        where = asked.get(index) or (
+            placement(old) if path in have and old.ndim == need[path].ndim else None
         )
-    return [
-        dataclasses.replace(p, index=indices[p.path], dtype=slots[p.path].dtype) for p in parameters
-    ]
+        new[index] = jax.ShapeDtypeStruct(need[path].shape, old.dtype, sharding=where)
+    for variable in state:
+        leaf = blueprint.leaves[variable.index]
+        new[variable.index] = leaf.full_lower() if isinstance(leaf, Deferred) else leaf
+    stale = {v.path for v in given.variables() if v.path[:-1] in layers and v.path not in have}
+    paths = {*unfit, *stale, *(variable.path for variable in state)}
+    fitted = given.with_layers_of(type(blueprint)(blueprint.rebuilt(new)), paths)
+    return fitted, {"/".join(path): f"{'/'.join(path)} {why}" for path, why in unfit.items()}
+
+
+def _refuse(problems: Sequence[str]) -> None:
+    if problems:
+        raise ValueError(
+            f"variables do not belong to this module and input: {plain('; '.join(problems))}. "
+            "Only what a rule draws may be missing, left over or of another shape."
+        )

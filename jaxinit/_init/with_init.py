@@ -61,9 +61,14 @@ def _subclass(layer: type, steps: tuple[Step, ...]) -> type:
         plan = planned(model, parameters, task, key.like, partial=not whole)
         draws = [draw for draw in plan.draws if draw.parameter.index in new]
         plan = Plan(
-            [], draws, [(scale, kernel) for scale, kernel in plan.norms if kernel.index in new]
+            [],
+            draws,
+            [(scale, kernel) for scale, kernel in plan.norms if kernel.index in new],
+            {index: load for index, load in plan.loads.items() if index in new},
         )
-        is_random = any(draw.program.random for draw in draws)
+        is_random = any(draw.program.random for draw in draws) or any(
+            load.grown_axis is not None for load in plan.loads.values()
+        )
         return redrawn(model, plan, typed_key(key.take()) if is_random else None)
 
     methods = adapter_for(layer).methods_with(layer, redraw)

@@ -10,9 +10,10 @@ from typing import Literal, TypeAlias
 
 import numpy as np
 
+from jaxinit._base.arguments import axes, axis_in
 from jaxinit._base.layout import Layout
 from jaxinit._base.text import plain
-from jaxinit._base.types import Module, Role, Shape
+from jaxinit._base.types import Axes, Module, Role, Shape
 from jaxinit._initializers.base import NamedInitializer
 
 Stacks: TypeAlias = tuple[tuple[int, ...], ...]
@@ -117,6 +118,37 @@ class Parameter:
     def copies(self) -> int:
         """How many stacked layers it holds."""
         return math.prod(self.shape[axis] for axis in self.stacks[0])
+
+    @property
+    def in_axis(self) -> tuple[int, ...] | None:
+        """The stored axes of its inputs."""
+        return self._stored(self.layout.in_axis)
+
+    @property
+    def out_axis(self) -> tuple[int, ...] | None:
+        """The stored axes of its outputs."""
+        return self._stored(self.layout.out_axis)
+
+    @property
+    def batch_axis(self) -> tuple[int, ...] | None:
+        """The stored axes along which independent matrices lie: experts, and stacked layers."""
+        own = self._stored(self.layout.batch_axis)
+        return None if own is None else tuple(sorted(own + self.stacks[0]))
+
+    def _stored(self, layer_axes: tuple[int, ...]) -> tuple[int, ...] | None:
+        own = [axis for axis in range(len(self.shape)) if axis not in self.stacks[0]]
+        if len(self.stacks) > 1 or len(own) != len(self.layer_shape) or self.source == "unread":
+            return None
+        return tuple(own[axis] for axis in layer_axes)
+
+    def stacked_along(self, stack_axis: Axes | None) -> "Parameter":
+        """With the user's word on a stack whose shape can be read in several ways."""
+        if stack_axis is None or len(self.stacks) == 1:
+            return self
+        stack = tuple(
+            sorted(axis_in("stack_axis", a, self.shape) for a in axes("stack_axis", stack_axis))
+        )
+        return dataclasses.replace(self, stacks=(stack,)) if stack in self.stacks else self
 
     @property
     def is_unread_matrix(self) -> bool:

@@ -3,46 +3,73 @@
 import dataclasses
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
-from typing import TypeAlias
+from typing import NamedTuple, TypeAlias
 
 from jaxinit._base.text import plain
-from jaxinit._initializers.base import NamedInitializer
 from jaxinit._initializers.compose import shifted
 from jaxinit._parameters.parameter import Parameter, nearest
-from jaxinit._rules.rules import Keep, NoMatchError, Preset, Rule, Step, as_choice, keep
+from jaxinit._rules.checkpoint import Checkpoint
+from jaxinit._rules.rules import (
+    Choice,
+    NoMatchError,
+    Preset,
+    Pretrained,
+    Rule,
+    Step,
+    as_choice,
+    keep,
+)
 
-_Taken: TypeAlias = dict[str, tuple[int, NamedInitializer | Keep]]
+_Taken: TypeAlias = dict[str, tuple[int, Choice]]
+
+
+class Assignment(NamedTuple):
+    """Who gets what, with each weight once.
+
+    Attributes:
+        drawn: Each weight with its initializer, and the step that chose it.
+        loaded: By index, the step whose checkpoint a weight comes from.
+        notes: By index, why a weight is kept, spared or loaded.
+    """
+
+    drawn: list[tuple[Parameter, Step]]
+    loaded: dict[int, Step]
+    notes: dict[int, str]
 
 
 def assign(
     parameters: Sequence[Parameter],
     steps: Sequence[Step],
     spared: Mapping[int, str],
+    state: Sequence[str],
     *,
     partial: bool,
-) -> tuple[list[tuple[Parameter, Step]], dict[int, str]]:
-    """Return each matched weight once, with its initializer and the step that chose it.
+) -> Assignment:
+    """Apply the steps in order.
 
     Args:
         spared: The weights that presets leave, by index, with the reasons.
+        state: The paths of other variables, which `keep` may shield from a checkpoint.
         partial: Whether these are only some of the model's parameters, so that a step may miss.
-
-    Returns:
-        Those pairs, and by index a note for each weight that is kept or spared.
     """
     by_path = {parameter.path: parameter for parameter in parameters}
     first: _Taken = {}
     notes = {}
     for position, step in enumerate(steps):
+        shields = isinstance(step, Rule) and step.init is keep and any(map(step.may_match, state))
+        shields &= any(isinstance(later.preset, Pretrained) for later in steps[position:])
         choices = {
-            p: i for p, i in step.choose(parameters, partial=partial).items() if i is not None
+            p: i
+            for p, i in step.choose(parameters, partial=partial or shields).items()
+            if i is not None
         }
         for path in choices.keys() - by_path.keys():
             raise ValueError(f"{step} chose {path!r}, which is not a parameter's path.")
-        if not partial:
+        if not (partial or shields):
             _need_effect(step, [by_path[path] for path in choices], first, steps, parameters)
         for path, init in choices.items():
-            if isinstance(step, Preset) and (index := by_path[path].index) in spared:
+            is_drawn = not isinstance(init, Checkpoint)
+            if step.preset and is_drawn and (index := by_path[path].index) in spared:
                 notes[index] = f"spared, because {spared[index]}"
             elif path not in first:
                 first[path] = position, as_choice(f"The choice for {path!r}", init)
@@ -60,21 +87,23 @@ def assign(
                 f"{list(steps)} would change nothing in this model, whose parameters are "
                 f"{nearest((), parameters)}. Use another preset or a Rule, or pass forward=."
             )
-    assigned = []
+    assigned, loaded = [], {}
     for index, aliases in weights.items():
         init, parameter, step = _one_of_tied(aliases, steps)
         notes.pop(index, None)
         if init is keep:
             notes[index] = "kept"
+        elif isinstance(init, Checkpoint):
+            loaded[index], notes[index] = step, "loaded"
         else:
-            if isinstance(step, Preset) and parameter.layout.offset:
+            if step.preset and parameter.layout.offset:
                 init = shifted(init, -parameter.layout.offset)
             assigned.append((dataclasses.replace(parameter, initializer=init), step))
-    return assigned, notes
+    return Assignment(assigned, loaded, notes)
 
 
 def _need_nothing_skipped(steps: Sequence[Step], left: Sequence[Parameter]) -> None:
-    for preset in (step for step in steps if isinstance(step, Preset)):
+    for preset in (step for step in steps if step.preset):
         if unread := [p for p in left if p.is_unread_matrix and preset.may_match(p.path)]:
             more = f" and {len(unread) - 1} more" if len(unread) > 1 else ""
             raise ValueError(
@@ -115,12 +144,12 @@ def _need_effect(
 
 
 def _one_of_tied(
-    aliases: list[tuple[int, NamedInitializer | Keep, Parameter]], steps: Sequence[Step]
-) -> tuple[NamedInitializer | Keep, Parameter, Step]:
+    aliases: list[tuple[int, Choice, Parameter]], steps: Sequence[Step]
+) -> tuple[Choice, Parameter, Step]:
     (position, init, parameter), *others = sorted(aliases, key=lambda a: (a[0], a[2].path))
     step = steps[position]
     for later, other, alias in others:
-        settled = isinstance(step, Rule) and isinstance(steps[later], Preset)
+        settled = later > position and isinstance(step, Rule) and steps[later].preset
         if other != init and not settled:
             raise ValueError(
                 f"{parameter} and {alias} are one tied weight, but {step} gives it {init} and "

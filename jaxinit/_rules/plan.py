@@ -6,9 +6,8 @@ from collections.abc import Iterable, Mapping, Sequence
 import numpy as np
 from jax import Array, lax
 
-from jaxinit._base.arguments import axes, axis_in
 from jaxinit._base.layout import Layout
-from jaxinit._base.types import Axes, Leaf, Role
+from jaxinit._base.types import Leaf, Role
 from jaxinit._initializers.base import Extent
 from jaxinit._initializers.request import Request, UnknownLayoutError
 from jaxinit._initializers.views import side_by_side, stacked
@@ -30,7 +29,6 @@ class Draw:
 def plan(
     assigned: Sequence[tuple[Parameter, Step]],
     key: Leaf,
-    stack_axis: Axes | None,
     twins: Mapping[int, Parameter],
 ) -> list[Draw]:
     """Check each weight's initializer against it. Only the type of the key matters.
@@ -40,18 +38,18 @@ def plan(
     draws = []
     for parameter, step in assigned:
         try:
-            draws.append(_draw(parameter, twins.get(parameter.index, parameter), key, stack_axis))
+            draws.append(_draw(parameter, twins.get(parameter.index, parameter), key))
         except ValueError as error:
             is_unread = isinstance(error, UnknownLayoutError) and parameter.source == "unread"
             raise ValueError(
                 f"{parameter}: {error}{f' {why_unread(parameter)}' * is_unread}"
             ) from error
-        if isinstance(step, Rule) and not step.role:
+        if isinstance(step, Rule) and not step.role and not step.preset:
             _need_harmless(step, draws[-1], (p for p, other in assigned if other is step))
     return draws
 
 
-def _draw(parameter: Parameter, twin: Parameter, key: Leaf, stack_axis: Axes | None) -> Draw:
+def _draw(parameter: Parameter, twin: Parameter, key: Leaf) -> Draw:
     init, layout, shape = parameter.initializer, parameter.layout, parameter.layer_shape
     assert init is not None
     extent = init.extent(len(shape))
@@ -85,7 +83,7 @@ def _draw(parameter: Parameter, twin: Parameter, key: Leaf, stack_axis: Axes | N
             return side_by_side(init, request, axis, len(held))
         return init.plan(request)
 
-    stack = _stack(parameter, stack_axis)
+    stack = _stack(parameter)
     order = tuple(other for other in range(len(parameter.shape)) if other not in stack)
     seed = f"{twin.layer_path}/<{twin.role}>" if is_part_of_cell else twin.path
     return Draw(parameter, stacked(one_layer, parameter.shape, stack, order), seed)
@@ -95,18 +93,14 @@ def _part(key: Array, cell: Program, start: Array, *, size: int, axis: int) -> A
     return lax.dynamic_slice_in_dim(cell(key), start, size, axis)
 
 
-def _stack(parameter: Parameter, stack_axis: Axes | None) -> tuple[int, ...]:
-    if len(parameter.stacks) == 1:
-        return parameter.stacks[0]
-    given = () if stack_axis is None else axes("stack_axis", stack_axis)
-    stack = tuple(sorted(axis_in("stack_axis", axis, parameter.shape) for axis in given))
-    if stack not in parameter.stacks:
+def _stack(parameter: Parameter) -> tuple[int, ...]:
+    if len(parameter.stacks) > 1:
         options = " or ".join(str(s[0] if len(s) == 1 else s) for s in parameter.stacks)
         raise ValueError(
             f"shape {parameter.shape} is a stack of layers of shape {parameter.layer_shape}, but "
             f"along which axis? Pass stack_axis={options}."
         )
-    return stack
+    return parameter.stacks[0]
 
 
 _HARMS: dict[Role, str] = {

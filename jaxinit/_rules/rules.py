@@ -3,18 +3,20 @@
 import contextlib
 import dataclasses
 import enum
-import fnmatch
-from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
-from typing import Any, Final, Literal, ParamSpec, TypeAlias, get_args
+import functools
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
+from typing import Any, Final, Literal, ParamSpec, TypeAlias, cast, get_args
 
 from jaxinit._base.arguments import choice, several, spelling
-from jaxinit._base.config import Call, as_data, identity
+from jaxinit._base.config import Call, Config, as_data, identity
 from jaxinit._base.registry import Registry
 from jaxinit._base.types import Globs, Role
 from jaxinit._frameworks.known import layer_kinds
 from jaxinit._initializers.base import NamedInitializer
 from jaxinit._initializers.registry import INITIALIZERS, InitializerLike, as_initializer
 from jaxinit._parameters.parameter import Parameter, nearest
+from jaxinit._rules.checkpoint import Checkpoint
+from jaxinit._rules.globs import globs, matches
 
 _P = ParamSpec("_P")
 
@@ -38,30 +40,22 @@ class Keep(enum.Enum):
 
 
 keep: Final = Keep.KEEP
-Choices: TypeAlias = Mapping[str, InitializerLike | Keep | None]
+Choices: TypeAlias = Mapping[str, InitializerLike | Keep | Checkpoint | None]
 Chooser: TypeAlias = Callable[[Sequence[Parameter]], Choices]
 
 
-def as_choice(argument: str, init: object) -> NamedInitializer | Keep:
+Choice: TypeAlias = NamedInitializer | Keep | Checkpoint
+
+
+def as_choice(argument: str, init: object) -> Choice:
+    if isinstance(init, Checkpoint):
+        return init
     is_keep = init is keep or (isinstance(init, str) and spelling(init) == "keep")
     return keep if is_keep else as_initializer(argument, init)
 
 
 class NoMatchError(ValueError):
     """A scheme needs a parameter that the model does not have."""
-
-
-def globs(name: str, value: Globs | None) -> tuple[str, ...]:
-    if not all(isinstance(glob, str) for glob in several(value)):
-        raise TypeError(
-            f"{name} must be a glob such as 'head/*', or a list of them, got {value!r}."
-        )
-    return several(value)
-
-
-def matches(path: str, patterns: Iterable[str]) -> bool:
-    """Whether a path fits one of the globs, in which `*` also crosses `/`."""
-    return any(path == glob or fnmatch.fnmatchcase(path, glob) for glob in patterns)
 
 
 @dataclasses.dataclass(frozen=True, init=False, repr=False)
@@ -71,7 +65,8 @@ class Rule:
     Each condition may also be a list, any item of which will do.
 
     Args:
-        init: Any JAX initializer, the name or config of one of jaxinit's, or `keep`.
+        init: Any JAX initializer, the name or config of one of jaxinit's, or `keep`. A
+            preset, such as `schemes.pytorch()`, is confined to what the rule matches.
         path: A glob over "a/b/kernel", in which `*` also crosses `/`.
         layer: A kind of layer, such as "dense", or the class of a module around the parameter.
         role: "kernel", "bias", "scale", "embedding", "recurrent_kernel" and so on. Without it, to
@@ -82,24 +77,25 @@ class Rule:
         Rule(zeros, path='head/*')
     """
 
-    init: NamedInitializer | Keep
+    init: "Choice | Preset"
     path: tuple[str, ...]
     layer: tuple[str | type, ...]
     role: tuple[str, ...]
 
     def __init__(
         self,
-        init: InitializerLike | Keep,
+        init: "InitializerLike | Keep | Preset | Callable[[], Preset]",
         *,
         path: Globs | None = None,
         layer: str | type | Sequence[str | type] | None = None,
         role: Role | Literal["*"] | Sequence[Role | Literal["*"]] | None = None,
     ) -> None:
-        for name, given in (("path", path), ("layer", layer), ("role", role)):
-            if given is not None and not several(given):
+        for name, value in (("path", path), ("layer", layer), ("role", role)):
+            if value is not None and not several(value):
                 raise ValueError(f"{name} is empty, so the rule would match nothing.")
+        given: Any = init() if init in PRESETS and callable(init) else init
         vars(self).update(
-            init=as_choice("init", init),
+            init=given if isinstance(given, Preset) else as_choice("init", given),
             path=globs("path", path),
             layer=tuple(
                 k if isinstance(k, type) else choice("layer", k, layer_kinds())
@@ -113,8 +109,27 @@ class Rule:
         shown = (f", {k}={v[0] if len(v) == 1 else v!r}" for k, v in conditions.items() if v)
         return f"Rule({self.init}{''.join(shown)})"
 
+    def to_config(self) -> Config:
+        """Return a JSON-safe dict that stands for this rule in a scheme.
+
+        Raises:
+            TypeError: If it names a class, or holds a checkpoint or an unregistered function.
+        """
+        if any(isinstance(layer, type) for layer in self.layer):
+            raise TypeError(f"{self} has no config, because a config never imports a class.")
+        inner = "keep" if isinstance(self.init, Keep | Checkpoint) else self.init.to_config()
+        conditions = {"path": self.path, "layer": self.layer, "role": self.role}
+        given = {k: v[0] if len(v) == 1 else list(v) for k, v in conditions.items() if v}
+        return {"preset" if self.preset else "init": inner, **given}
+
+    @property
+    def preset(self) -> "Preset | None":
+        return self.init if isinstance(self.init, Preset) else None
+
     def user_functions(self) -> list[Callable[..., object]]:
-        return [] if self.init is keep else self.init.recipe.user_functions()
+        if isinstance(self.init, NamedInitializer):
+            return self.init.recipe.user_functions()
+        return self.preset.user_functions() if self.preset else []
 
     def may_match(self, path: str) -> bool:
         return matches(path, self.path or ["*"])
@@ -130,22 +145,35 @@ class Rule:
 
     def choose(self, parameters: Sequence[Parameter], *, partial: bool = False) -> Choices:
         """Each glob must match, unless these are only a `partial` list of the parameters."""
-        fitting = [p.path for p in parameters if self._fits(p)]
-        chosen: dict[str, NamedInitializer | Keep] = {}
+        fitting = {p.path: self.init for p in parameters if self._fits(p)}
+        offered: Choices = cast(Choices, fitting)
+        if self.preset:  # it sees only its part of the model, but whole layers of that
+            layers = {p.layer_path for p in parameters if self.may_match(p.path)}
+            part = [p for p in parameters if p.layer_path in layers]
+            choices = self.preset.choose(part, partial=partial) if part else {}
+            offered = {path: choices[path] for path in fitting if choices.get(path) is not None}
+        chosen: dict[str, Any] = {}
         for glob in self.path or ("*",):
-            hits = [path for path in fitting if matches(path, [glob])]
+            hits = {path: init for path, init in offered.items() if matches(path, [glob])}
             if not hits and not partial:
                 who = f"The glob {glob!r} of {self}" if len(self.path) > 1 else self
                 raise NoMatchError(
                     f"{who} matches no parameter. The nearest: {nearest([glob], parameters)}."
                 )
-            chosen |= dict.fromkeys(hits, self.init)
+            chosen |= hits
         return chosen
 
 
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
 class Preset:
-    """A scheme that computes its choices from the model's description; see `register_scheme`."""
+    """A scheme that computes its choices from the model's description; see `register_scheme`.
+
+    The functions in `jaxinit.schemes` return these. One is a value that compares and pickles.
+
+    Example:
+        >>> jaxinit.schemes.vit(std=0.01).to_config()
+        {'name': 'vit', 'std': 0.01}
+    """
 
     call: Call
     chooser: Chooser
@@ -156,6 +184,14 @@ class Preset:
         with contextlib.suppress(*[NoMatchError] if partial else []):
             return self.chooser(parameters)
         return {}
+
+    def to_config(self) -> Config:
+        """Return a JSON-safe dict that `schemes.get`, or any `scheme=`, turns into this again."""
+        return self.call.to_config()
+
+    @property
+    def preset(self) -> "Preset":
+        return self
 
     def user_functions(self) -> list[Callable[..., object]]:
         is_built_in = self.call.factory.__module__.startswith("jaxinit.")
@@ -178,6 +214,20 @@ class Preset:
 
     def _identity(self) -> Hashable:
         return self.call.factory, identity(self.call.options)
+
+
+@dataclasses.dataclass(frozen=True, eq=False, repr=False)
+class Pretrained(Preset):
+    checkpoint: Checkpoint = dataclasses.field(kw_only=True)
+
+    def to_config(self) -> Config:
+        raise TypeError("A checkpoint has no config. Store its location, and restore it yourself.")
+
+    def __reduce__(self) -> tuple[object, ...]:
+        return functools.partial(Pretrained, checkpoint=self.checkpoint), (self.call, self.chooser)
+
+    def _identity(self) -> Hashable:
+        return self.checkpoint
 
 
 PRESETS = Registry[Preset]("scheme", INITIALIZERS)
@@ -211,7 +261,7 @@ def register_scheme(
 
 
 Step: TypeAlias = Rule | Preset
-Scheme: TypeAlias = str | Step | Callable[[], Preset] | Sequence["Scheme"]
+Scheme: TypeAlias = str | Step | Callable[[], Preset] | Mapping[str, Any] | Sequence["Scheme"]
 
 
 def as_steps(scheme: Scheme | None) -> tuple[Step, ...]:
@@ -224,6 +274,8 @@ def _steps(scheme: Any) -> Iterator[Step]:
         yield scheme
     elif isinstance(scheme, str):
         yield PRESETS.get(scheme, {})
+    elif isinstance(scheme, dict):
+        yield _from_config(scheme)
     elif scheme is None or isinstance(scheme, tuple):
         for item in scheme or ():
             yield from _steps(item)
@@ -232,5 +284,19 @@ def _steps(scheme: Any) -> Iterator[Step]:
     else:
         hint = f" Write Rule({scheme}, role='kernel')." if callable(scheme) else ""
         raise TypeError(
-            f"scheme must be a name, a Rule, a preset or a list of them, got {scheme!r}.{hint}"
+            "scheme must be a name, a Rule, a preset, a config or a list of them, "
+            f"got {scheme!r}.{hint}"
         )
+
+
+def _from_config(config: Config) -> Step:
+    if "name" in map(spelling, map(str, config)):
+        return PRESETS.get(config, {})
+    known = ("init", "preset", "path", "layer", "role", "name")
+    given = {choice("key in a rule's config", key, known): value for key, value in config.items()}
+    init, preset = given.pop("init", None), given.pop("preset", None)
+    if (init is None) == (preset is None):
+        raise ValueError(
+            f"A scheme's config needs one of 'name', 'init' and 'preset', got {list(config)}."
+        )
+    return Rule(init if preset is None else PRESETS.get(preset, {}), **given)

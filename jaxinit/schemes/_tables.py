@@ -9,7 +9,8 @@ from jaxinit._base.types import LayerKind, Role
 from jaxinit._initializers.base import NamedInitializer
 from jaxinit._initializers.constant import ones, zeros
 from jaxinit._parameters.parameter import Parameter, by_layer, nearest
-from jaxinit._rules.rules import Choices, Chooser, NoMatchError, matches
+from jaxinit._rules.globs import matches
+from jaxinit._rules.rules import Choices, Chooser, NoMatchError
 
 Layer: TypeAlias = Sequence[Parameter]  # all the parameters of one layer
 Entry: TypeAlias = NamedInitializer | Callable[[Parameter, Layer], NamedInitializer | None]

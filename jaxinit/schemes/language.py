@@ -8,7 +8,8 @@ from jaxinit._base.types import Globs
 from jaxinit._initializers.constant import zeros
 from jaxinit._initializers.normal import normal
 from jaxinit._parameters.parameter import Parameter, nearest
-from jaxinit._rules.rules import Choices, Chooser, globs, register_scheme
+from jaxinit._rules.globs import globs
+from jaxinit._rules.rules import Choices, Chooser, register_scheme
 from jaxinit.schemes._tables import (
     PLAIN_NORMS,
     PROJECTIONS,

@@ -11,7 +11,8 @@ from jaxinit._initializers.constant import zeros
 from jaxinit._initializers.normal import normal, trunc_normal
 from jaxinit._initializers.variance import siren as siren_kernel
 from jaxinit._parameters.parameter import Parameter, nearest
-from jaxinit._rules.rules import Choices, Chooser, globs, register_scheme
+from jaxinit._rules.globs import globs
+from jaxinit._rules.rules import Choices, Chooser, register_scheme
 from jaxinit.schemes._tables import (
     CONVS,
     PLAIN_NORMS,

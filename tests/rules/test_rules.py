@@ -273,7 +273,7 @@ def test_bad_arguments(variables):
     with pytest.raises(ValueError, match=r"do not belong.*body/bias is not the module's"):
         jaxinit.reinit(nn.Dense(4), KEY, X, variables=variables, scheme="vit")
     with pytest.raises(ValueError, match=r"body/kernel has shape \(8, 8\), not \(5, 8\)"):
-        jaxinit.reinit(Net(), KEY, X[:, :5], variables=variables, scheme="vit")
+        jaxinit.reinit(Net(), KEY, X[:, :5], variables=variables, scheme="dcgan")
 
 
 def test_reinit_compiles_once_for_each_distribution():

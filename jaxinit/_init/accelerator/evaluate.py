@@ -54,14 +54,15 @@ def evaluate(
     evaluation.run(runner)
     results, seen = [], set()
     for value, wish in zip(evaluation.read(jaxpr.outvars), wishes, strict=True):
-        result = _place(value, wish.placement)
+        result = placed_at(value, wish.placement)
         # One buffer twice could not be donated.
         results.append(jax.device_put(result, may_alias=False) if id(result) in seen else result)
         seen.add(id(result))
     return results
 
 
-def _place(value: Leaf, sharding: Placement) -> Array:
+def placed_at(value: Leaf, sharding: Placement) -> Array:
+    """The value as a JAX array with this sharding. One that has it already is not copied."""
     if sharding is None:
         return value if isinstance(value, Array) else jnp.asarray(value)
     if at_top_level():
