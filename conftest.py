@@ -11,7 +11,11 @@ from hypothesis import settings
 import jaxinit
 
 # nnx does not import on every JAX, and the script is only for type checkers.
-collect_ignore = ["jaxinit/_frameworks/nnx.py", "tests/users_script.py"]
+collect_ignore = [
+    "jaxinit/_frameworks/nnx.py",
+    "jaxinit/_frameworks/bridge.py",
+    "tests/users_script.py",
+]
 
 os.environ.setdefault("MPLBACKEND", "Agg")
 os.environ.setdefault("KERAS_BACKEND", "jax")

@@ -81,6 +81,8 @@ def identity(value: object) -> Hashable:
 def _show(value: Any) -> str:
     if isinstance(value, np.ndarray) or is_sharded(value):
         return f"<{value.dtype} array of shape {value.shape}>"
+    if isinstance(value, tuple) and len(value) > 8 and isinstance(value[0], tuple):
+        return f"<{len(value)} rows>"
     return repr(np.dtype(value).name if not is_traced(value) and _is_dtype(value) else value)
 
 

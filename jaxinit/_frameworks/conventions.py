@@ -5,6 +5,7 @@ PyTorch, Flax, Equinox and Haiku share these names, and the first three the orde
 
 import dataclasses
 import math
+import re
 from collections.abc import Iterator, Sequence
 
 from jaxinit._base.arguments import spelling
@@ -47,14 +48,18 @@ def _cell(layer: list[Parameter], gates: tuple[str, ...]) -> Iterator[Parameter]
     kernels = [p for p in layer if p.role == "kernel"]
     hidden, rest = divmod(kernels[0].outputs or 0, len(gates)) if kernels else (0, 0)
     recurrent = [p for p in kernels if p.inputs == hidden]
-    if len(kernels) != 2 or kernels[0].outputs != kernels[1].outputs or rest or not recurrent:
+    if len(recurrent) > 1:  # the shapes do not tell, so the name must
+        recurrent = [
+            p for p in recurrent if re.search(r"(h|hidden|recurrent[^/]*)$", p.path.lower())
+        ]
+    if len(kernels) != 2 or kernels[0].outputs != kernels[1].outputs or rest or len(recurrent) != 1:
         return
 
     def gated(layout: Layout) -> Layout:
         return layout.changed(gates=len(gates), fan_out=hidden)
 
     for p in layer:
-        role = "recurrent_kernel" if p is recurrent[-1] else p.role
+        role = "recurrent_kernel" if p is recurrent[0] else p.role
         held = gates[-1:] if math.prod(p.layer_shape) == hidden else gates  # a GRU's second bias
         yield dataclasses.replace(
             p, layer="recurrent", layout=gated(p.layout).changed(role=role, gates=len(held)),

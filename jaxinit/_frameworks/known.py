@@ -4,6 +4,7 @@ import dataclasses
 import difflib
 import inspect
 import itertools
+import math
 from collections import Counter, defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple, TypeAlias, TypeVar, cast, get_args
@@ -17,7 +18,6 @@ from jaxinit._parameters.parameter import Parameter, completed, stacks_of
 Around: TypeAlias = tuple[tuple[Path, Module], ...]
 _Reader = TypeVar("_Reader", bound=tables.Reader)
 
-BESIDE_STACK = "it may be a stack of vectors"
 OWN_SCHEME = "_jaxinit_origin"  # the attribute of a class from `with_init`
 _REGISTERED: dict[type, tuple[str, tables.Reader]] = {}
 
@@ -145,14 +145,20 @@ def from_tables(sites: Sequence[Site], leaves: Sequence[Leaf]) -> list[Parameter
     _need_registered_names(sites, found)
     parameters = [_described(site, leaves[site.index], found) for site in sites]
     pairs = zip(sites, parameters, strict=True)
-    stacked = {(at, p.copies) for site, p in pairs if p.stacks != ((),) for at, _ in site.around}
+    stacked: dict[Path, dict[Shape, tuple[int, ...]]] = defaultdict(dict)  # axes, by their sizes
+    for site, p in pairs:
+        for at, _ in site.around if p.stacks != ((),) else ():
+            stacked[at][tuple(p.shape[axis] for axis in p.stacks[0])] = p.stacks[0]
     for position, (site, p) in enumerate(zip(sites, parameters, strict=True)):
         unseen = p.source == "unread" and site.layer_shape is None and site.around
-        if unseen and any((site.around[-1][0], size) in stacked for size in p.shape):
-            # Beside a stack of this size, what looks like a matrix may be a stack of vectors.
-            parameters[position] = dataclasses.replace(
-                p, layout=Layout(p.role).resolved(p.shape), note=BESIDE_STACK
-            )
+        for sizes, axes in stacked[site.around[-1][0]].items() if unseen else ():
+            if math.prod(sizes) in p.shape or set(sizes) <= set(p.shape):
+                # Beside a stack of this size, what looks like a matrix may be a stack of vectors.
+                is_alike = tuple(p.shape[a] for a in axes if a < len(p.shape)) == sizes
+                parameters[position] = dataclasses.replace(
+                    p, layout=Layout(p.role).resolved(p.shape), stack_hint=axes * is_alike,
+                    note="it may be a stack, and no forward pass was given",
+                )  # fmt: skip
     paths = Counter(parameter.path for parameter in parameters)
     for path in (path for path, count in paths.items() if count > 1):
         raise ValueError(f"Two parameters have the path {path!r}. Rename a key that holds a '/'.")

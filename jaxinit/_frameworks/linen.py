@@ -97,9 +97,15 @@ class Linen(Boxed):
 
     def sites(self) -> list[Site]:
         indices = leaves_by_path(self._indices().get("params", {}))
-        return self._seen.sites(
+        sites = self._seen.sites(
             {p: i for p, i in indices.items() if hasattr(self.leaves[i], "shape")}
         )
+        wrappers = {at: m for site in sites for at, m in site.around if is_to_linen(m)}
+        for at, wrapper in wrappers.items():
+            from jaxinit._frameworks.bridge import inside_to_linen
+
+            sites = inside_to_linen(wrapper, at, sites)
+        return sites
 
     def variables(self) -> list[Variable]:
         return [
@@ -158,6 +164,10 @@ class Linen(Boxed):
         paths = (site.path[:-1] for site in self.sites())
         layers = {path[:-1] if path[:-1] in composites else path for path in paths}
         return output if options["mutable"] is False else output[0], layers
+
+
+def is_to_linen(module: Module) -> bool:
+    return "nnx_class" in vars(module)
 
 
 def _need_inputs(module: nn.Module, example: Example) -> None:

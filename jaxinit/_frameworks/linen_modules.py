@@ -63,8 +63,8 @@ def intercepting_all(interceptor: Callable[..., PyTree]) -> Iterator[None]:
 class Modules:
     """The modules that ran below `root`, and their parameters' shapes inside scan and vmap."""
 
-    def __init__(self, root: Path = ()) -> None:
-        self._root = root
+    def __init__(self, root: Path = (), *, is_apply: bool = False) -> None:
+        self._root, self._is_apply = root, is_apply
         self._modules: dict[Path, dict[type, nn.Module]] = defaultdict(dict)
         self.shapes: dict[Path, Shape] = {}
 
@@ -72,7 +72,7 @@ class Modules:
         self, call: Callable[..., PyTree], args: PyTree, kwargs: PyTree, context: Any
     ) -> PyTree:
         module = context.module
-        if module.scope is None or not module.is_mutable_collection("params"):
+        if module.scope is None or module.is_mutable_collection("params") == self._is_apply:
             return call(*args, **kwargs)
         widen_orthogonal(module)
         result = call(*args, **kwargs)

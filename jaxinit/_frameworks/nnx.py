@@ -1,8 +1,10 @@
 """The adapter for Flax's nnx, whose modules hold their variables."""
 
+import contextlib
 import functools
 import inspect
 from collections.abc import Callable, Iterator, Mapping
+from typing import Any
 
 import jax
 import numpy as np
@@ -70,6 +72,7 @@ def _params_key(rngs: nnx.Rngs) -> Array | None:
 class Nnx(Model):
     def __init__(self, value: PyTree) -> None:
         self.value, self.leaves = value, []
+        self._bridge: Any = None
         self._holders: dict[int, tuple[Module, list[int]]] = {}  # variables, and arrays outside any
         for holder in jax.tree.leaves(self.as_state(value), is_leaf=_is_variable):
             own = self._holders.setdefault(id(holder), (holder, []))[1]
@@ -145,7 +148,7 @@ class Nnx(Model):
                         found.append(
                             Site(self._holders[id(scale)][1][0], where, (*around, (path, node)))
                         )
-        return found
+        return self._bridge.extend(found) if self._bridge else found
 
     def variables(self) -> list[Variable]:
         state = jax.tree.leaves_with_path(self.as_state(self.value), is_leaf=_is_variable)
@@ -204,7 +207,19 @@ class Nnx(Model):
         )  # fmt: skip
 
     def stand_in(self, leaves: Mapping[int, Leaf]) -> PyTree:
-        return self.rebuilt(leaves, hijax=False, ref=False)
+        model = self.rebuilt(leaves, hijax=False, ref=False)
+        if self._bridge:
+            self._bridge.label(model)
+        return model
+
+    @contextlib.contextmanager
+    def observing(self) -> Iterator[None]:
+        if any(isinstance(node, nnx.bridge.ToNNX) for _, node, _ in walk(self.value)):
+            from jaxinit._frameworks.bridge import ToNnxCalls
+
+            self._bridge = ToNnxCalls()
+        with self._bridge.observing() if self._bridge else contextlib.nullcontext():
+            yield
 
     @classmethod
     def as_state(cls, value: PyTree) -> PyTree:

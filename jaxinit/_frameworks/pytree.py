@@ -1,5 +1,6 @@
 """The adapter for plain pytrees, such as Equinox's and Haiku's. The others override parts of it."""
 
+import contextlib
 import dataclasses
 import functools
 import itertools
@@ -160,6 +161,11 @@ class Model:
         raise NotImplementedError(
             "Only values that are separate from their model can differ from it."
         )
+
+    @contextlib.contextmanager
+    def observing(self) -> Iterator[None]:
+        """A context around a call, after which `parameters` knows the modules that only ran."""
+        yield
 
     def stand_in(self, leaves: Mapping[int, Leaf]) -> PyTree:
         """`rebuilt`, only for tracing a call."""

@@ -15,6 +15,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, NamedTuple, TypeGuard, cast
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jax import Array
 from jax.sharding import Sharding
@@ -57,7 +58,7 @@ class Eager(enum.Enum):
     """Which operations on real arrays run at once."""
 
     ALL = "as in a direct call"
-    SCALARS = "as under jit, but `jnp.zeros(device=)` places only a real fill value"
+    SCALARS = "as under jit but for scalars"  # `jnp.zeros(device=)` places only a real fill value
     NONE = "as under jit"
 
 
@@ -121,6 +122,9 @@ class Deferred(Tracer):
 
     def full_lower(self) -> Leaf:
         """The real array. JAX calls this before it evaluates an operation."""
+        self.deferral.let_draws_out |= (
+            self.promise.needs is Needs.KEY and not self.promise.operation
+        )
         if not isinstance(self.promise.value, Array):
             self.deferral.compute_early(self.promise)
         return self.promise.value
@@ -168,8 +172,10 @@ def _from_value(name: str, is_property: bool) -> object:
 
 for _name in (
     "__array__", "__bool__", "__int__", "__float__", "__complex__", "__index__", "__dlpack__",
-    "__format__", "__reduce__", "item", "tolist", "tobytes", "devices", "addressable_data",
-    "addressable_shards", "committed", "device", "is_fully_addressable", "is_fully_replicated",
+    "__dlpack_device__", "__format__", "__reduce__", "item", "tolist", "tobytes", "devices",
+    "addressable_data",
+    "addressable_shards", "committed", "device", "is_fully_addressable",
+    "is_fully_replicated",
 ):  # fmt: skip
     setattr(Deferred, _name, _from_value(_name, isinstance(getattr(Tracer, _name, None), property)))
 
@@ -194,22 +200,26 @@ class Deferral(Trace):
     Args:
         eager: Which operations on real arrays run at once.
         effects: Whether side effects happen. If not, they are dropped.
+        may_mutate: Whether objects from outside may be changed, as in a direct call.
 
     Attributes:
         computed_early: Whether the model asked for the value of something random.
+        let_draws_out: Whether that was an array or a seed, from which any array may then be made.
         has_own_seed: Whether it used keys that do not come from the given one.
     """
 
-    def __init__(self, eager: Eager, *, effects: bool) -> None:
+    def __init__(self, eager: Eager, *, effects: bool, may_mutate: bool = True) -> None:
         super().__init__()
         self.eager, self._effects = eager, effects
         self._parent, self._top_level, self._settings = current_trace(), at_top_level(), _settings()
         self._orders = itertools.count()
-        self.computed_early = self.has_own_seed = self.is_finished = False
+        self.computed_early = self.let_draws_out = self.has_own_seed = self.is_finished = False
         self.key_sharding: Any = None
         self.takes_programs = self._top_level and jax.sharding.get_abstract_mesh().empty
         self.requires_low = self._parent.requires_low
-        stand_in_for(self, self._parent)
+        self._borrowed: list[Array] = []
+        if may_mutate:
+            stand_in_for(self, self._parent)
 
     @contextlib.contextmanager
     def running(self) -> Iterator[None]:
@@ -224,6 +234,11 @@ class Deferral(Trace):
         self.key_sharding = None if is_traced(value) else value.sharding
         return Deferred(self, Promise(Var(jax.typeof(value)), Needs.KEY, value=value))
 
+    @property
+    def lost_an_operand(self) -> bool:
+        """Whether the model deleted or donated an array that a deferred operation still needs."""
+        return any(array.is_deleted() for array in self._borrowed)
+
     def owns(self, value: object) -> TypeGuard[Deferred]:
         return isinstance(value, Deferred) and value.deferral is self
 
@@ -235,6 +250,7 @@ class Deferral(Trace):
         kind = jax.typeof(value)
         if not isinstance(value, Array) and not np.ndim(value):
             return Promise(Literal(value := frozen(value), kind), value=value)
+        self._borrowed += [value] if isinstance(value, Array) and not is_traced(value) else []
         placed = not is_traced(value) and np.ndim(value) and getattr(value, "committed", False)
         needs = value.promise.needs if isinstance(value, Deferred) else Needs.NOTHING
         return Promise(Var(kind), needs, bool(placed), frozen(value))
@@ -250,7 +266,11 @@ class Deferral(Trace):
         return values
 
     def compute_early(self, promise: Promise) -> None:
-        self.computed_early |= promise.needs is not Needs.NOTHING
+        kind, is_random = type_of(promise.atom), promise.needs is not Needs.NOTHING
+        self.computed_early |= is_random
+        self.let_draws_out |= is_random and (
+            kind.size > 1 or not jnp.issubdtype(kind.dtype, jnp.floating)
+        )
         # What the model still holds is kept too, or a chain of such requests would be quadratic.
         held = (
             p

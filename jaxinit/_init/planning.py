@@ -1,6 +1,7 @@
 """From a model and a scheme to a checked plan: for `init`, `reinit`, `with_init` and `describe`."""
 
 import dataclasses
+import functools
 import logging
 from collections import Counter
 from collections.abc import Mapping
@@ -13,7 +14,7 @@ from jaxinit._frameworks.pytree import Example, Model
 from jaxinit._init.deferral import Deferral
 from jaxinit._init.loading import planned_loads
 from jaxinit._init.reading import Forward, forward_of, starts_of, with_reading
-from jaxinit._parameters.parameter import Parameter
+from jaxinit._parameters.parameter import Parameter, Place
 from jaxinit._parameters.starts import copies, deliberate
 from jaxinit._rules.assign import assign
 from jaxinit._rules.checkpoint import Load
@@ -56,10 +57,19 @@ def described(
 ) -> list[Parameter]:
     """The model's parameters, read from the forward pass if that could matter to the task."""
     parameters, forward = model.parameters(), forward_of(model, task.forward, example)
-    unknown = (p for p in parameters if p.source != "known" or p.is_overridden)
+    unknown = (p for p in parameters if p.source != "known" or p.is_overridden or len(p.stacks) > 1)
     choosing = [step for step in task.steps if not isinstance(step, Pretrained)]
     needed = any(fully or any(step.may_match(p.path) for step in choosing) for p in unknown)
-    return with_reading(model, parameters, forward) if forward and needed else parameters
+    if forward is None:
+        return parameters
+    if needed:
+        return with_reading(model, parameters, forward)
+
+    @functools.cache
+    def places() -> Mapping[int, Place] | None:
+        return with_reading(model, parameters, forward)[0].places()
+
+    return [dataclasses.replace(p, places=places) for p in parameters]
 
 
 def planned(

@@ -9,7 +9,7 @@ from typing import TypeAlias
 import jax
 
 from jaxinit._base.objects import survey
-from jaxinit._base.types import PyTree
+from jaxinit._base.types import Leaf, PyTree
 from jaxinit._frameworks.conventions import by_convention
 from jaxinit._frameworks.pytree import Example, Model
 from jaxinit._init.deferral import Deferral, Eager, Needs, program_of, shape_of
@@ -35,7 +35,7 @@ def forward_of(model: Model, forward: Forward | None, example: Example | None) -
 
 def with_reading(model: Model, parameters: list[Parameter], forward: Forward) -> list[Parameter]:
     """Trace the forward pass on shapes alone, and read the parameters' uses."""
-    deferral = Deferral(Eager.NONE, effects=False)
+    deferral = Deferral(Eager.NONE, effects=False, may_mutate=False)
     indices = {p.index for p in parameters}
     arrays = {
         index: deferral.input(shape_of(leaf))
@@ -43,7 +43,7 @@ def with_reading(model: Model, parameters: list[Parameter], forward: Forward) ->
         if index in indices or isinstance(leaf, jax.ShapeDtypeStruct)
     }
     try:
-        with deferral.running():
+        with jax.disable_jit(False), deferral.running(), model.observing():
             output = forward(model.stand_in(arrays))
     except (TypeError, IndexError) as error:
         if not blames_tracing(error):
@@ -56,27 +56,30 @@ def with_reading(model: Model, parameters: list[Parameter], forward: Forward) ->
     outputs = [x.promise for x in survey(output, deferral.owns)[0].values() if deferral.owns(x)]
     jaxpr, sources = program_of(outputs, whole=True)
     places = {array.promise: index for index, array in arrays.items() if index in indices}
-    found = read(jaxpr, [s.value for s in sources], list(map(places.get, sources)), parameters)
-    return by_convention(found)
+    found = read(
+        jaxpr, [s.value for s in sources], list(map(places.get, sources)), model.parameters()
+    )
+    return by_convention(found.parameters)
 
 
 def starts_of(
     model: Model, indices: Collection[int], deferral: Deferral | None
 ) -> dict[int, Start]:
     """How the model made each of these leaves."""
+
+    def finished(value: Leaf) -> Start:
+        start = start_of(None if isinstance(value, jax.ShapeDtypeStruct) else value)
+        may_be_drawn = start.made is Made.FIXED and (deferral is None or deferral.let_draws_out)
+        return Start(Made.DRAWN) if may_be_drawn else start
+
     deferred = {i: x.promise for i in indices if deferral and deferral.owns(x := model.leaves[i])}
     jaxpr, sources = program_of(list(deferred.values()), whole=True)
-    known = [Start(Made.DRAWN) if s.needs is Needs.KEY else start_of(s.value) for s in sources]
+    known = [Start(Made.DRAWN) if s.needs is Needs.KEY else finished(s.value) for s in sources]
     starts = dict(zip(deferred, Starts().walk(jaxpr, known), strict=True))
     real: dict[int, Start] = {}
     for index in set(indices) - starts.keys():
         leaf = model.leaves[index]
         if id(leaf) not in real:
-            start = start_of(None if isinstance(leaf, jax.ShapeDtypeStruct) else leaf)
-            # Once a draw has been computed, any finished array may have been made from it.
-            may_be_drawn = start.made is Made.FIXED and (
-                deferral is None or deferral.computed_early
-            )
-            real[id(leaf)] = Start(Made.DRAWN) if may_be_drawn else start
+            real[id(leaf)] = finished(leaf)
         starts[index] = real[id(leaf)]
     return starts

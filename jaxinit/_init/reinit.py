@@ -1,6 +1,5 @@
 """`reinit`: new values for the parameters that a scheme matches."""
 
-import dataclasses
 from collections.abc import Mapping, Sequence
 from typing import TypeVar, overload
 
@@ -75,8 +74,7 @@ def reinit(
         given, unfit = _fitted(given, blueprint, steps)
         indices = {"/".join(site.path): site.index for site in given.sites()}
         parameters = [
-            dataclasses.replace(p, index=indices[p.path], dtype=given.leaves[indices[p.path]].dtype)
-            for p in parameters
+            p.moved_to(indices[p.path], given.leaves[indices[p.path]].dtype) for p in parameters
         ]
     else:
         parameters = described(given, task, example if inputs or kwargs else None)

@@ -71,10 +71,10 @@ def deferred_model(
                 raise
             reason = f"it cannot be traced ({plain(str(error).partition(chr(10))[0])})"
         else:
-            logger.info(
-                "The model ran once, %s, and its draws were deferred.", eager.value.split(",")[0]
-            )
-            return made, deferral
+            if any(unknown) or not deferral.lost_an_operand:
+                logger.info("The model ran once, %s, and its draws were deferred.", eager.value)
+                return made, deferral
+            reason = "it deletes an array that its draws need"
     logger.info("The model is called directly, because %s.", reason)
     return adapter.create(model, key, example, observe=observe), None
 

@@ -30,6 +30,7 @@ class Arithmetic(Walker[Signal]):
         self.known_kernels = {
             p.index for p in parameters if p.source == "known" and p.role in KERNELS
         }
+        self.noted: list[Use] = []  # by the present step
         self._layer_paths = {p.index: p.path.rpartition("/")[0] for p in parameters}
         self._consumed: set[object] = set()  # the tokens and the outputs that something has read
 
@@ -37,6 +38,7 @@ class Arithmetic(Walker[Signal]):
         if view is not None and view.lookup is not None:  # it was a layer's weight, not a row
             self.uses.pop(view.lookup, None)
         self.uses[use] = None
+        self.noted.append(use)
         return use
 
     def doubt(self, x: Signal, reason: str) -> None:
@@ -117,32 +119,40 @@ class Arithmetic(Walker[Signal]):
         return self.combined(cases)
 
     def _plus(self, a: Signal, b: Signal, subtracts: bool) -> Signal:
-        if a.number is not None and b.number is not None:
+        if a.number is not None and b.number is not None and a.level is b.level is Level.NUMBER:
             return Signal(Level.NUMBER, a.number + (-b.number if subtracts else b.number))
         for x, other in ((a, b), (b, a)):
-            if other.number is not None and not (subtracts and x is b):
+            # An array of one number may be the input, unless it is added to a mere vector.
+            is_number = other.level is Level.NUMBER or (x.rank == 1 and x.level is Level.WEIGHTS)
+            if other.number is not None and is_number and not (subtracts and x is b):
                 added = -other.number if subtracts else other.number
                 views = tuple(dataclasses.replace(v, offset=v.offset + added) for v in x.views)
                 return dataclasses.replace(x, views=views, gains=(), token=object())
             if x.rank > 1 and not other.views and _is_statistic(other, x):
                 return x
-        for x, other in ((a, b), (b, a)):
             if (
-                x.views
-                and (other.outputs or other.norm is Norm.DONE)
-                and (result := self._biased(other, x))
-            ):
+                x.multiplied is other.token and x.outputs and other.norm is Norm.DONE
+            ):  # h + h * scale
+                for use, _ in x.outputs:
+                    use.layout = use.layout.changed(offset=use.layout.offset + 1)
+                return x
+        for x, other in ((a, b), (b, a))[
+            : 2 - subtracts
+        ]:  # what is subtracted is a mean, not a bias
+            if other.views and other.views[0].scales and x.rank == 1:  # a norm of learned inputs
+                other = Signal(Level.SIGNAL, outputs=self.norm_of(other))
+            is_open = other.outputs or other.norm is Norm.DONE
+            if x.views and is_open and (result := self._biased(other, x)):
                 return result
         for x, other in ((a, b), (b, a)):
-            for view in x.views if other.level >= Level.PLAIN or other.views else ():
-                steps = [
-                    f.size for how, f in view.axes.taken if how is Taken.SCANNED and other.outputs
+            for view in x.views if other.level >= Level.PLAIN else ():
+                # A table that is cut to one row, or scanned over time, is still a table.
+                rows = [
+                    how
+                    for how, f in view.axes.taken
+                    if f.size > 1 and (how is Taken.SLICED or other.outputs)
                 ]
-                if (
-                    view.axes.rank + len(steps) > 1
-                    and not view.lookup
-                    and other.level >= Level.PLAIN
-                ):
+                if view.axes.rank + len(rows) > 1 and not view.lookup:
                     self.note(Use(view.index, "custom", Layout("position"), AxisMap(())))
         for (first, _), (second, _) in itertools.product(a.outputs, b.outputs):
             apart = first.index == second.index and first.axes.slices != second.axes.slices
@@ -182,6 +192,8 @@ class Arithmetic(Walker[Signal]):
                 return None
         for use, bias in found:
             self.note(use, bias)
+            if use.kernel and x.is_pure:
+                use.kernel.bias = use
         return Signal(Level.SIGNAL, outputs=tuple(waiting))
 
     def _times(self, a: Signal, b: Signal, divides: bool) -> Signal:
@@ -204,7 +216,9 @@ class Arithmetic(Walker[Signal]):
         is_normalized = other.norm in (Norm.INVERSE, Norm.DONE) and other.level > Level.WEIGHTS
         if x.rank > 0 and is_normalized and not other.outputs and not is_signal:
             norm = Norm.INVERSE if other.norm is Norm.INVERSE else None
-            return Signal(Level.SIGNAL, outputs=self._scales(x.views), norm=norm)
+            return Signal(
+                Level.SIGNAL, outputs=self._scales(x.views), norm=norm, multiplied=other.token
+            )
         if x.views and not is_signal and x.token is not other.token:
             return dataclasses.replace(
                 self.combined([x, other]), gains=x.views, multiplied=other.token
@@ -222,6 +236,12 @@ class Arithmetic(Walker[Signal]):
                     self.combined([a, b]), outputs=outputs, norm=None if outputs else Norm.DONE
                 )
         return self.combined([a, b])
+
+    def norm_of(self, x: Signal) -> tuple[Output, ...]:
+        """The scales of a parameter that was normalized, and turns out to be an input."""
+        return self._scales(
+            scale for view in x.views if view.is_normalized for scale in view.scales
+        )
 
     def _scales(self, views: Iterable[View]) -> tuple[Output, ...]:
         uses = ((Use(v.index, "norm", Layout("scale", offset=v.offset), v.axes), v) for v in views)
@@ -259,10 +279,7 @@ def _fits(bias: View, output: Output) -> bool:
         f.axis == REPEATED and f.size > 1 for axis in bias.axes.long_axes for f in factors[axis]
     ):
         return False
+    # A row of a stack of biases goes with the same row of a stack of kernels.
     theirs = [(how, factor.size) for how, factor in output.axes.taken]
-    own = (
-        (how, f.size)
-        for how, f in bias.axes.taken
-        if how is not Taken.SLICED and f.size > 1 and f.axis >= 0
-    )
+    own = ((how, f.size) for how, f in bias.axes.taken if f.size > 1 and f.axis >= 0)
     return all(each in theirs for each in own)

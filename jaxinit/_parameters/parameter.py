@@ -5,8 +5,8 @@ import difflib
 import itertools
 import math
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
-from typing import Literal, TypeAlias
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Literal, NamedTuple, TypeAlias
 
 import numpy as np
 
@@ -19,6 +19,22 @@ from jaxinit._initializers.base import NamedInitializer
 Stacks: TypeAlias = tuple[tuple[int, ...], ...]
 Source: TypeAlias = Literal["known", "read", "unread"]
 Variant: TypeAlias = Literal["", "batch_norm", "lstm", "conv_lstm", "gru"]
+
+
+class Place(NamedTuple):
+    """Where a parameter stands in the architecture.
+
+    Attributes:
+        branch_layers: The most kernels on one path through its branch.
+        branches: How many residual branches the whole model has.
+    """
+
+    blocks: tuple[int, ...] = ()
+    residual: bool = False
+    first: bool = False
+    head: bool = False
+    branch_layers: int = 0
+    branches: int = 0
 
 
 @dataclasses.dataclass(frozen=True, repr=False)
@@ -68,6 +84,12 @@ class Parameter:
     is_registered: bool = False
     is_overridden: bool = False  # its class has a table, and a call of its own
     has_own_scheme: bool = False  # from `with_init`
+    stack_hint: tuple[int, ...] = ()  # axes along which the layers beside it are stacked
+    traced_index: int | None = None  # among the leaves of the model that was traced, if another
+    # The forward pass is traced only when something asks for a place.
+    places: Callable[[], Mapping[int, Place] | None] = dataclasses.field(
+        default=lambda: None, compare=False
+    )
 
     @property
     def role(self) -> Role:
@@ -120,6 +142,45 @@ class Parameter:
         return math.prod(self.shape[axis] for axis in self.stacks[0])
 
     @property
+    def has_place(self) -> bool:
+        """Whether a forward pass was given, and can be read."""
+        return self.places() is not None
+
+    @property
+    def place(self) -> Place:
+        if (places := self.places()) is None:
+            raise ValueError(
+                f"Only a forward pass shows where {self} stands, and none could be read. "
+                "Pass forward=lambda model: model(x)."
+            )
+        return places[self.index if self.traced_index is None else self.traced_index]
+
+    @property
+    def block(self) -> int | None:
+        """Which residual branch holds it, counted from 0. In a scanned stack, the first step's."""
+        return self.blocks[0] if self.blocks else None
+
+    @property
+    def blocks(self) -> tuple[int, ...]:
+        """`block`, for each step of a scanned stack."""
+        return self.place.blocks
+
+    @property
+    def residual(self) -> bool:
+        """Whether it is its branch's last kernel, or the scale of a norm after that."""
+        return self.place.residual
+
+    @property
+    def first(self) -> bool:
+        """Whether it is a kernel with no other before it."""
+        return self.place.first
+
+    @property
+    def head(self) -> bool:
+        """Whether it is a kernel, or a tied embedding, with no kernel or residual sum after it."""
+        return self.place.head and self.layer not in ("recurrent", "attention")
+
+    @property
     def in_axis(self) -> tuple[int, ...] | None:
         """The stored axes of its inputs."""
         return self._stored(self.layout.in_axis)
@@ -161,6 +222,10 @@ class Parameter:
     def __str__(self) -> str:
         """Its path, as it may stand in a message."""
         return plain(self.path)
+
+    def moved_to(self, index: int, dtype: np.dtype) -> "Parameter":
+        """The same parameter among other variables of its model."""
+        return dataclasses.replace(self, index=index, dtype=dtype, traced_index=self.index)
 
     def beside(self, kernel: Layout) -> "Parameter":
         """This bias, with the fans and the sizes of a kernel."""

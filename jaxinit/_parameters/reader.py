@@ -7,7 +7,7 @@ make a layer. `arithmetic.py` reads the elementwise steps around them.
 import dataclasses
 import functools
 from collections.abc import Callable, Mapping, Sequence
-from typing import ClassVar
+from typing import ClassVar, NamedTuple
 
 import numpy as np
 
@@ -26,9 +26,17 @@ from jaxinit._parameters.axis_map import (
     is_rearrangement,
     moved,
 )
+from jaxinit._parameters.flow import Flow
 from jaxinit._parameters.parameter import Parameter
 from jaxinit._parameters.signals import Level, Output, Signal, View
 from jaxinit._parameters.uses import Purpose, Use, with_uses
+
+
+class Reading(NamedTuple):
+    """The parameters, each with its place, and the uses that they were read from, in order."""
+
+    parameters: list[Parameter]
+    uses: list[Use]
 
 
 def read(
@@ -36,7 +44,7 @@ def read(
     arguments: Sequence[Leaf],
     indices: Sequence[int | None],
     parameters: Sequence[Parameter],
-) -> list[Parameter]:
+) -> Reading:
     """Describe the parameters by their use. `indices` says which of the arguments each one is."""
     reader = Reader(parameters)
     signals = [
@@ -46,13 +54,16 @@ def read(
         for var, value, index in zip(jaxpr.invars, arguments, indices, strict=True)
     ]
     reader.walk(jaxpr, signals)
-    return with_uses(parameters, reader.uses, reader.doubts)
+    places = functools.cache(reader.flow.places)
+    described = with_uses(parameters, reader.uses, reader.doubts)
+    return Reading([dataclasses.replace(p, places=places) for p in described], list(reader.uses))
 
 
 class Reader(Arithmetic):
     def __init__(self, parameters: Sequence[Parameter]) -> None:
         super().__init__(parameters)
         self._tokens: dict[object, object] = {}
+        self.flow = Flow()
 
     def constant(self, value: Leaf, atom: Atom) -> Signal:
         kind = type_of(atom)
@@ -71,20 +82,37 @@ class Reader(Arithmetic):
             return self.walk(inner, operands)
         if is_copy(equation) and len(operands) == len(equation.outvars):
             return operands
+        start = len(self.noted)
+        results = self._results(equation, operands)
+        # The steps inside a loop or a branch have taken their own.
+        uses, self.noted[start:] = [use for use in self.noted[start:] if use in self.uses], []
+        for use in uses:
+            use.equation = equation
+            for output in (
+                results[0].outputs
+                if use.layout.role != "bias"
+                else operands[0].outputs + operands[-1].outputs
+            ):
+                use.unit_axis = max(output.axes.long_axes, default=use.unit_axis)
+        for result in results:
+            self.flow.enter(name, result, operands, uses)
+        return results
+
+    def _results(self, equation: JaxprEqn, operands: list[Signal]) -> Sequence[Signal]:
         if is_rearrangement(equation):
             return [
                 self._rearranged(equation, operands[0], i) for i in range(len(equation.outvars))
             ]
-        if special := self._SPECIAL.get(name):
+        if special := self._SPECIAL.get(equation.primitive.name):
             return special(self, equation, operands)
         return super().step(equation, operands)
 
     def _rearranged(self, equation: JaxprEqn, x: Signal, position: int) -> Signal:
         if x.level is Level.NUMBER and type_of(equation.outvars[position]).size > 1:
-            return Signal(Level.PLAIN)  # `jnp.ones(shape)` may well be the example input
+            return Signal(Level.PLAIN, x.number)  # `jnp.ones(shape)` may well be the example input
         x = x.mapped(lambda axes: moved(axes, equation, position))
         is_part = equation.primitive.name in ("slice", "split", "unstack")
-        return dataclasses.replace(x, token=object()) if is_part else x
+        return dataclasses.replace(x, is_pure=False, token=object()) if is_part else x
 
     def _concatenate(self, equation: JaxprEqn, operands: list[Signal]) -> list[Signal]:
         shape = type_of(equation.outvars[0]).shape
@@ -139,7 +167,7 @@ class Reader(Arithmetic):
         params, name = equation.params, equation.primitive.name
         ragged = params.get("ragged_dot_dimension_numbers")
         summed, shared = ragged.dot_dimension_numbers if ragged else params["dimension_numbers"]
-        if not summed[0] or (side := self._kernel_side(operands[:2])) is None:
+        if not summed[0]:
             return [self.combined(operands)]
         shapes = [type_of(atom).shape for atom in equation.invars[:2]]
         experts = tuple(ragged.rhs_group_dimensions) if ragged else ()
@@ -151,13 +179,25 @@ class Reader(Arithmetic):
             ]
             for i in (0, 1)
         ]
+
+        def places_of(side: int) -> dict[int, int]:
+            start = len(shared[0]) + side * len(free[0])
+            places = [*range(len(shared[0])), *range(start, start + len(free[side]))]
+            return dict(zip(places, [*shared[side], *free[side]], strict=True))
+
+        if (side := self._kernel_side(operands[:2])) is None:
+            # A graph's adjacency mixes rows and leaves a layer's outputs, whose bias may follow.
+            outputs = tuple(
+                Output(use, _placed(axes, places_of(i), equation))
+                for i in (0, 1)
+                for use, axes in operands[i].outputs
+                if axes.size(summed[i]) == 1
+            )
+            return [dataclasses.replace(self.combined(operands), outputs=outputs)]
         purposes: tuple[Purpose, ...] = tuple(
             "in" if axis in summed[side] else "out" if axis in free[side] else "batch"
             for axis in range(len(shapes[side]))
         )
-        kept = [*shared[side], *free[side]]
-        start = len(shared[0]) + side * len(free[0])
-        places = [*range(len(shared[0])), *range(start, start + len(free[side]))]
 
         def layout(view: View) -> Layout:
             if any(
@@ -170,17 +210,7 @@ class Reader(Arithmetic):
                 "kernel", fan_in=view.axes.size(summed[side]), fan_out=view.axes.size(free[side])
             )
 
-        return [
-            self._layer(
-                equation,
-                operands,
-                side,
-                "dense",
-                layout,
-                purposes,
-                dict(zip(places, kept, strict=True)),
-            )
-        ]
+        return [self._layer(equation, operands, side, "dense", layout, purposes, places_of(side))]
 
     def _convolution(self, equation: JaxprEqn, operands: list[Signal]) -> list[Signal]:
         params = equation.params
@@ -218,7 +248,11 @@ class Reader(Arithmetic):
 
         def strength(x: Signal) -> tuple[bool, ...]:
             # One row of a table is an embedding; a matrix that was picked is an expert's kernel.
-            views = [view for view in x.views if not view.lookup or view.axes.rank > 1]
+            views = [
+                view
+                for view in x.views
+                if not view.lookup or sum(f.axis >= 0 for own in view.axes.factors for f in own) > 1
+            ]
             if not views:
                 return (False,)
             is_plain = not any(view.is_masked or view.lookup or view.scales for view in views)
@@ -245,8 +279,9 @@ class Reader(Arithmetic):
         places: Mapping[int, int],
     ) -> Signal:
         """Note the kernels of a product. `places` maps the result's axes to the kernel's."""
-        kernel, x, shape = operands[side], operands[1 - side], type_of(equation.outvars[0]).shape
+        kernel, x = operands[side], operands[1 - side]
         self.consume(x)
+        self.norm_of(x)
         outputs = []
         for view in kernel.views:
             use = self.note(Use(view.index, kind, layout(view), view.axes, purposes, x.token), view)
@@ -254,16 +289,12 @@ class Reader(Arithmetic):
                 self.note(
                     Use(scale.index, "weight_norm", Layout("scale"), scale.axes, kernel=use), scale
                 )
-            factors = (
-                view.axes.factors[places[a]] if a in places else (Factor(REPEATED, n),)
-                for a, n in enumerate(shape)
-            )
-            outputs.append(Output(use, view.axes.with_factors(factors)))
+            outputs.append(Output(use, _placed(view.axes, places, equation)))
         is_probe = x.level < Level.SIGNAL or (
             x.probes and x.probes[0].index == outputs[0].use.index
         )
         probes = (*x.probes[-_MOST_PROBES:], outputs[0].use) if is_probe else ()
-        return Signal(Level.SIGNAL, outputs=tuple(outputs), probes=probes)
+        return Signal(Level.SIGNAL, outputs=tuple(outputs), probes=probes, is_pure=True)
 
     def _scan(self, equation: JaxprEqn, operands: list[Signal]) -> list[Signal]:
         fixed, carried = scan_counts(equation)
@@ -273,29 +304,38 @@ class Reader(Arithmetic):
             x.mapped(lambda axes: axes.without([0], Taken.SCANNED))
             for x in operands[fixed + carried :]
         ]
-        self.walk(body, [*operands[:fixed], *carry, *steps])
-        return [*carry, *(Signal(Level.SIGNAL) for _ in equation.outvars[carried:])]
+        outer = self.flow.loops
+        self.flow.loops = (*outer, (equation.params["length"], len(self.flow)))
+        results = self.walk(body, [*operands[:fixed], *carry, *steps])
+        self.flow.loops = outer
+        return [
+            x if x in operands[fixed : fixed + carried] else self._after("scan", [x])
+            for x in results
+        ]
+
+    def _after(self, name: str, sources: Sequence[Signal]) -> Signal:
+        """A value that a loop or a branch hands on."""
+        result = self.combined([*sources, Signal(Level.SIGNAL)])
+        self.flow.enter(name, result, sources)
+        return result
 
     def _while(self, equation: JaxprEqn, operands: list[Signal]) -> list[Signal]:
         params = equation.params
         start, fixed = params["cond_nconsts"], params["body_nconsts"]
         carry = self._carry(params["body_jaxpr"], fixed, operands[start + fixed :])
-        self.walk(params["body_jaxpr"], [*operands[start : start + fixed], *carry])
-        return carry
+        results = self.walk(params["body_jaxpr"], [*operands[start : start + fixed], *carry])
+        return [x if x in operands else self._after("while", [x]) for x in results]
 
     def _carry(self, body: AnyJaxpr, fixed: int, starts: Sequence[Signal]) -> list[Signal]:
         """A carry is live even if it starts as zeros, unless the body hands it on untouched."""
         jaxpr, _ = opened(body)
         pairs = zip(starts, jaxpr.invars[fixed:], jaxpr.outvars, strict=False)
-        return [
-            x if given is kept else self.combined([x, Signal(Level.SIGNAL)])
-            for x, given, kept in pairs
-        ]
+        return [x if given is kept else self._after("scan", [x]) for x, given, kept in pairs]
 
     def _cond(self, equation: JaxprEqn, operands: list[Signal]) -> list[Signal]:
         results = [self.walk(branch, operands[1:]) for branch in equation.params["branches"]]
         return [
-            each[0] if len(set(each)) == 1 else self.combined(each)
+            each[0] if len(set(each)) == 1 else self._after("cond", each)
             for each in zip(*results, strict=True)
         ]
 
@@ -323,6 +363,14 @@ class Reader(Arithmetic):
         "cond": _cond,
         "shard_map": _shard_map,
     }
+
+
+def _placed(axes: AxisMap, places: Mapping[int, int], equation: JaxprEqn) -> AxisMap:
+    """An operand's axes in a result. `places` maps the result's axes to the operand's."""
+    sizes = enumerate(type_of(equation.outvars[0]).shape)
+    return axes.with_factors(
+        axes.factors[places[a]] if a in places else (Factor(REPEATED, n),) for a, n in sizes
+    )
 
 
 _MOST_PROBES = 64

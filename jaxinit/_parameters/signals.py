@@ -72,6 +72,7 @@ class Signal:
         multiplied: What they multiplied.
         made_from: The parameters that it is some other function of, before any layer.
         probes: Uses of one kernel on constants that it is made from, as in a power iteration.
+        is_pure: Whether it is one product's whole result, and nothing else.
         token: The same object for arrays that hold the same entries.
     """
 
@@ -84,6 +85,7 @@ class Signal:
     multiplied: object = None
     made_from: frozenset[int] = frozenset()
     probes: tuple[Use, ...] = ()
+    is_pure: bool = False
     token: object = dataclasses.field(default_factory=object)
 
     @property

@@ -63,6 +63,13 @@ class Starts(Walker[Start]):
 
     def step(self, equation: JaxprEqn, operands: list[Start]) -> Sequence[Start]:
         name, inner = equation.primitive.name, callee(equation)
+        if inner is None and any(getattr(var.aval, "size", 0) > 1 for var in equation.outvars):
+            # A statistic that scales a draw may be edited as it likes.
+            pairs = zip(operands, equation.invars, strict=True)
+            operands = [
+                Start(Made.DRAWN) if x.made is Made.EDITED and type_of(a).size == 1 else x
+                for x, a in pairs
+            ]
         made = max((x.made for x in operands), default=Made.FIXED)
         called = equation.params.get("name", "") if name == "jit" else name * (name == SAMPLER_NAME)
         # What a sampler does inside is its own business.
@@ -97,6 +104,7 @@ class Starts(Walker[Start]):
         if name.startswith("reduce") or name in (
             "gather",
             "qr",
+            "dot_general",
             "sign",
         ):  # as JAX's orthogonal does
             return Made.DRAWN
@@ -154,13 +162,11 @@ def deliberate(
         elif start.value is None:
             reasons |= {} if ignores_key else {p.index: "the model gives it fixed values"}
         else:
-            usual = (1 - p.layout.offset,) if p.role == "scale" else _USUAL.get(p.role, ())
+            usual = (1, 1 - p.layout.offset) if p.role == "scale" else _USUAL.get(p.role, ())
+            is_usual = np.asarray(start.value).astype(p.dtype) in np.asarray(usual).astype(p.dtype)
             is_position = p.role == "embedding" and "pos" in p.path.lower()
             is_placeholder = p.is_registered or is_position or (all_zero and p.role in _WEIGHTS)
-            if not (
-                np.isclose(usual, start.value, 0.01, 0).any()
-                and (p.role != "scale" or start.value == usual[0])
-            ) and not (start.value == 0 and is_placeholder):
+            if not is_usual and not (start.value == 0 and is_placeholder):
                 reasons[p.index] = f"the model starts it at {start.value:.4g}"
     return reasons
 

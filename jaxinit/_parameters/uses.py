@@ -7,10 +7,11 @@ from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Literal, TypeAlias
 
+from jaxinit._base.compat import JaxprEqn
 from jaxinit._base.layout import Layout
 from jaxinit._base.types import LayerKind, Shape
 from jaxinit._parameters.axis_map import AxisMap, Factor, Taken
-from jaxinit._parameters.parameter import KERNELS, Parameter
+from jaxinit._parameters.parameter import KERNELS, Parameter, Stacks
 
 Purpose: TypeAlias = Literal["in", "out", "batch", "tap"]
 
@@ -26,6 +27,9 @@ class Use:
         source: The same object for kernels that read the same input.
         summed_with: An earlier use of another slice of this kernel, to whose result it is added.
         kernel: The use to which a bias or a weight norm's scale belongs.
+        bias: A kernel's, if that is added to its whole result and to nothing else.
+        equation: Where it happens.
+        unit_axis: The axis of that equation's result along which a layer's outputs lie.
     """
 
     index: int
@@ -36,6 +40,9 @@ class Use:
     source: object = None
     summed_with: "Use | None" = None
     kernel: "Use | None" = None
+    bias: "Use | None" = None
+    equation: JaxprEqn | None = None
+    unit_axis: int = -1
 
     @property
     def first_of_sum(self) -> "Use":
@@ -56,6 +63,11 @@ def with_uses(
     for p in parameters:
         if p.source != "known" or p.is_overridden:
             read[p.path] = _adopted(p, _read(p, by_index[p.index], doubts.get(p.index)))
+        if len(p.stacks) > 1 and by_index[p.index] and read.get(p.path, p).source == "known":
+            taken = by_index[p.index][-1].axes.taken
+            read[p.path] = read.get(p.path, p).stacked_along(
+                [f.axis for how, f in taken if how is Taken.SCANNED and f.axis >= 0]
+            )
     weights = {p.index: read.get(p.path, p) for p in parameters}
     for path, p in read.items():
         for use in by_index[p.index]:
@@ -68,7 +80,7 @@ def with_uses(
 def _attached(p: Parameter, use: Use, used: Use, kernel: Parameter) -> Parameter:
     if p.role == "bias":
         if kernel.role == "embedding":  # a tied readout's bias
-            return p.beside(_layout(kernel.shape, [used])[0])
+            return p.beside(_layout(kernel.shape, [used], ())[0])
         return p.beside(kernel.layout)
     # The kernel's stored axes, in the order in which the scale stores them.
     pairs = [*zip(use.axes.factors, used.axes.factors, strict=False)]
@@ -92,7 +104,9 @@ def _adopted(known: Parameter, read: Parameter) -> Parameter:
     role = "kernel" if known.role in KERNELS else known.role
     fans = [(p.fan_in, (p.fan_out or 0) * p.layout.gates) for p in (known, read)]
     if read.role == "other" or (read.role == role and (role != "kernel" or fans[0] == fans[1])):
-        return dataclasses.replace(known, layout=known.layout.changed(offset=read.layout.offset))
+        return dataclasses.replace(
+            known, layout=known.layout.changed(offset=read.layout.offset), is_overridden=False
+        )
     return read
 
 
@@ -109,21 +123,23 @@ def _read(p: Parameter, uses: list[Use], doubt: str | None) -> Parameter:
         doubt = None
     if doubt is None:
         try:
-            layout, stack = _layout(p.shape, uses)
+            layout, stack = _layout(p.shape, uses, (*p.stacks, p.stack_hint))
         except ValueError as error:
             doubt = str(error)
         else:
+            if not stack and not uses[0].purposes and p.stacks[0]:  # a vector under `vmap`
+                layout, stack = layout.changed(shape=p.layer_shape), p.stacks[0]
             kind = "custom" if layout.role in ("other", "position") else uses[0].kind
             return dataclasses.replace(
                 p, layer=kind, layout=layout, stacks=(stack,), source="read", note="", kernel=None,
-                gates=(), layer_gates=(), part="",
+                gates=(), layer_gates=(), part="", is_overridden=False,
             )  # fmt: skip
     layout = Layout("other").resolved(p.layer_shape)
     return dataclasses.replace(p, layout=layout, source="unread", note=doubt)
 
 
-def _layout(shape: Shape, uses: Sequence[Use]) -> tuple[Layout, tuple[int, ...]]:
-    """One layer's layout, and the axes of the stack."""
+def _layout(shape: Shape, uses: Sequence[Use], likely: Stacks) -> tuple[Layout, tuple[int, ...]]:
+    """One layer's layout, and the stack's axes. A `vmap` leaves no trace, but may be `likely`."""
     first, (fan_in, fan_out, slices_are) = uses[0], _fans(uses)
     found: dict[int, list[tuple[Factor, str]]] = defaultdict(list)
     for own, purpose in itertools.zip_longest(first.axes.factors, first.purposes, fillvalue="tap"):
@@ -133,6 +149,27 @@ def _layout(shape: Shape, uses: Sequence[Use]) -> tuple[Layout, tuple[int, ...]]
         picked = "in" if first.layout.role == "embedding" else "batch"
         purpose = {Taken.SCANNED: "stack", Taken.SLICED: slices_are, Taken.PICKED: picked}[how]
         found[factor.axis].append((factor, purpose))
+
+    purposes_of = [{purpose for _, purpose in found[axis]} for axis in range(len(shape))]
+    for mapped in (
+        likely
+        if first.layout.groups == 1 and first.purposes and {"stack"} not in purposes_of
+        else ()
+    ):
+        keeps_outputs = any(
+            own == {"out"} for axis, own in enumerate(purposes_of) if axis not in mapped
+        )
+        if (
+            mapped
+            and keeps_outputs
+            and all(purposes_of[axis] in ({"out"}, {"batch"}) for axis in mapped)
+        ):
+            for axis in mapped:
+                fan_out = fan_out and (
+                    fan_out / shape[axis] if purposes_of[axis] == {"out"} else fan_out
+                )
+                found[axis] = [(factor, "stack") for factor, _ in found[axis]]
+            break
 
     stack, parts = [], []  # an axis that serves two purposes is seen as several
     for axis, size in enumerate(shape):

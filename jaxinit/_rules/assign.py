@@ -96,6 +96,13 @@ def assign(
         elif isinstance(init, Checkpoint):
             loaded[index], notes[index] = step, "loaded"
         else:
+            is_doubtful = parameter.role == "scale" and parameter.is_overridden
+            if step.preset and is_doubtful and not parameter.has_own_scheme:
+                raise ValueError(
+                    f"{parameter} is in a norm with a __call__ of its own, "
+                    "which may use 1 + scale. "
+                    "Pass forward=lambda model: model(x), or put a rule for it first."
+                )
             if step.preset and parameter.layout.offset:
                 init = shifted(init, -parameter.layout.offset)
             assigned.append((dataclasses.replace(parameter, initializer=init), step))

@@ -302,3 +302,13 @@ def test_a_chain_of_dependent_parameters_takes_linear_work(monkeypatch):
             jaxinit.init(chain, KEY, length)[-1], draw(KEY) + length, atol=1e-3
         )
     assert looks[300] < 11 * looks[30]
+
+
+def test_a_constructor_may_delete_what_it_has_used():
+    def make(key):
+        scale = jax.device_put(np.full(4, 3.0, "f4"))
+        weights = jax.random.normal(key, (4,)) * scale
+        scale.delete()
+        return weights
+
+    np.testing.assert_allclose(jaxinit.init(make, KEY), make(KEY), rtol=1e-6)

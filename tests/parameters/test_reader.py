@@ -234,6 +234,17 @@ ROLES = {
         (5, 4),
         ("custom", "position", None),
     ),
+    "one row of positions": (
+        lambda w, v: X[:1] @ w + v[:1],
+        (9, 6),
+        ("custom", "position", None),
+    ),
+    "a frozen mean": (lambda w, v: X @ w - v, (6,), ("custom", "other", None)),
+    "a bias after a graph's sum": (
+        lambda w, v: np.tri(5) @ (X @ w) + v,
+        (6,),
+        ("dense", "bias", 4),
+    ),
     "one value a token": (lambda w, v: X @ w + v[:, None], (5,), ("custom", "other", None)),
     "after an activation": (lambda w, v: jnp.tanh(X @ w) + v, (6,), ("custom", "other", None)),
     "norm": (lambda w, v: (normalized(X) * v) @ w, (4,), ("norm", "scale", None)),

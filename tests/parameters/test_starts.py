@@ -241,3 +241,31 @@ def test_a_copy_that_is_never_called_is_read_by_its_twin():
     state = jaxinit.init(make, KEY, scheme="pytorch", forward=forward)
     assert_same_trees(state["ema"], state["params"], tolerance=0)
     assert 0 < abs(state["ema"]["b"]).max() <= 1 / 8
+
+
+@needs_nnx
+def test_the_bridge_keeps_a_cells_table():
+    carry = (X, X)
+    direct = jaxinit.describe(nnx.OptimizedLSTMCell(64, 64, rngs=nnx.Rngs(0)))
+    bridged = jaxinit.describe(nnx.bridge.to_linen(nnx.OptimizedLSTMCell, 64, 64), carry, X)
+    assert {p.path: (p.role, p.gates) for p in bridged} == {
+        p.path: (p.role, p.gates) for p in direct
+    }
+
+
+def test_a_spectral_norms_power_iteration_is_no_layer():
+    model = zoo.Module(lambda _, x: nn.SpectralNorm(nn.Dense(4000))(x, update_stats=True))
+    params = params_of(jaxinit.init(model, KEY, X, scheme="pytorch"))
+    assert_fits(params["Dense_0/kernel"], symmetric(1 / 8))
+
+
+@needs_nnx
+def test_a_norm_with_a_call_of_its_own_must_be_read():
+    class OnePlus(nnx.RMSNorm):
+        def __call__(self, x):
+            return x * jax.lax.rsqrt((x**2).mean(-1, keepdims=True)) * (1 + self.scale[...])
+
+    model = OnePlus(64, rngs=nnx.Rngs(0))
+    with pytest.raises(ValueError, match="Pass forward="):
+        jaxinit.reinit(model, KEY, scheme="pytorch")
+    assert not jaxinit.reinit(model, KEY, X, scheme="pytorch").scale[...].any()
