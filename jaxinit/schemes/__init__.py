@@ -9,14 +9,16 @@ from collections.abc import Mapping
 from typing import Any
 
 from jaxinit._rules.rules import PRESETS, Preset
+from jaxinit.schemes._mup import mup, mup_learning_rate
 from jaxinit.schemes._pretrained import pretrained
 from jaxinit.schemes.frameworks import bigdl_default, bilinear_filler, keras, pytorch, xavier
-from jaxinit.schemes.language import gpt2
-from jaxinit.schemes.vision import bilinear, dcgan, resnet, siren, vit
+from jaxinit.schemes.language import gpt2, neox
+from jaxinit.schemes.vision import bilinear, dcgan, fixup, resnet, siren, vit
 
 __all__ = [
-    "bigdl_default", "bilinear", "bilinear_filler", "dcgan", "get", "gpt2", "keras", "names",
-    "pretrained", "pytorch", "resnet", "siren", "vit", "xavier",
+    "bigdl_default", "bilinear", "bilinear_filler", "dcgan", "fixup", "get", "gpt2", "keras", "mup",
+    "mup_learning_rate", "names", "neox", "pretrained", "pytorch", "resnet", "siren", "vit",
+    "xavier",
 ]  # fmt: skip
 
 

@@ -80,3 +80,17 @@ def position_embeddings(parameters: Sequence[Parameter], given: tuple[str, ...])
     return [
         p for p in tables if p.role == "position" or matches(p.path.lower(), _POSITION_EMBEDDINGS)
     ]
+
+
+def need_structure(who: str, parameters: Sequence[Parameter], ask: str) -> None:
+    if parameters and not parameters[0].has_place:
+        raise ValueError(f"{who} reads the architecture from a forward pass, and has none. {ask}")
+
+
+def residual_kernels(who: str, kernels: Sequence[Parameter], ask: str) -> list[Parameter]:
+    """Those that write to the residual stream. `ask` says what to do if that is unclear."""
+    need_structure(who, kernels, f"Pass forward=lambda model: model(x). Or: {ask}")
+    last = [p for p in kernels if p.residual]
+    if not last:
+        raise NoMatchError(f"{who} is for residual networks, but found no residual sum. {ask}")
+    return last

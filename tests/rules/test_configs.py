@@ -56,7 +56,9 @@ STEPS = [
 
 @pytest.mark.parametrize("step", [*STEPS, *schemes.names()], ids=str)
 def test_through_json_and_back(step):
-    if isinstance(step, str):
+    if step == "mup":
+        step = schemes.mup(jaxinit.describe(NET, X[..., :8]))
+    elif isinstance(step, str):
         step = schemes.get(step, **OPTIONS.get(step, {}))
     config = json.loads(json.dumps(step.to_config(), allow_nan=False))
     assert as_steps(config) == (step,)

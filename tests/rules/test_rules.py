@@ -174,11 +174,12 @@ def test_stacked_layers_differ_and_have_one_layers_std(api, axis, library):
 
 
 @pytest.mark.parametrize("api", APIS)
-def test_an_ambiguous_stack_asks_for_its_axis(api):
+def test_an_ambiguous_stack_is_read_or_asks_for_its_axis(api):
     rule = Rule(jaxinit.orthogonal(), role="kernel")
-    with pytest.raises(ValueError, match="Pass stack_axis=0 or 1 or 2"):
-        stack(api, 1, rule, 8, False)
-    q = stack(api, 1, rule, 8, False, stack_axis=1)
+    if api == "nnx":  # with no forward pass
+        with pytest.raises(ValueError, match="Pass stack_axis=0 or 1 or 2"):
+            stack(api, 1, rule, 8, False)
+    q = stack(api, 1, rule, 8, False, stack_axis=1 if api == "nnx" else None)
     np.testing.assert_allclose(q @ q.mT, np.broadcast_to(np.eye(8), q.shape), atol=1e-5)
 
 

@@ -8,7 +8,7 @@ from scipy import stats
 import jaxinit
 from jaxinit import schemes
 from tests import zoo
-from tests.helpers import APIS, KEY, assert_fits, cut, f64, params_of, symmetric
+from tests.helpers import APIS, KEY, assert_fits, assert_same_trees, cut, f64, params_of, symmetric
 from tests.zoo import scanned
 
 pytestmark = pytest.mark.usefixtures("standard_promotion")
@@ -52,8 +52,7 @@ def test_gpt2():
         assert_fits(params[path], stats.norm(0, 0.02))
     for path in ("blocks/proj/kernel", "blocks/attn/out/kernel"):
         assert_fits(params[path], stats.norm(0, 0.02 / 4))
-    with pytest.raises(ValueError, match=r"Pass schemes.gpt2\(residual="):
-        transformer("gpt2")
+    assert_same_trees(transformer("gpt2"), params, tolerance=0)
     with pytest.raises(ValueError, match="not two for each block"):
         transformer(schemes.gpt2(residual=["*/proj", "*/fc"]))
 
@@ -114,8 +113,13 @@ def test_siren():
     params = params_of(jaxinit.init(model, KEY, x, scheme=schemes.siren("layers_0", omega=20)))
     assert_fits(params["layers_0/kernel"], symmetric(1 / 2))
     assert_fits(params["layers_1/kernel"], symmetric((6 / 4000) ** 0.5 / 20))
-    with pytest.raises(ValueError, match=r"Pass schemes.siren\(first="):
-        jaxinit.describe(model, x, scheme="siren")
+    with pytest.raises(ValueError, match=r"schemes.siren\(first="):
+        jaxinit.describe(
+            zoo.Module(lambda _, x: nn.Dense(2)(x) + nn.Dense(2)(x)), x, scheme="siren"
+        )
+    assert_same_trees(
+        params_of(jaxinit.init(model, KEY, x, scheme=schemes.siren(omega=20))), params, 0
+    )
 
 
 def test_keras_asks_about_depthwise_only_where_it_matters():

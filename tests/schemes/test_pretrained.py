@@ -49,7 +49,8 @@ def nnx_net(key, words=40, classes=5):
             self.embed, self.body = nnx.Embed(words, 16, rngs=rngs), nnx.Linear(16, 16, rngs=rngs)
             self.norm = nnx.BatchNorm(16, use_running_average=True, rngs=rngs)
             self.head = nnx.Sequential(
-                nnx.Linear(16, classes, rngs=rngs), nnx.BatchNorm(classes, use_running_average=True, rngs=rngs)
+                nnx.Linear(16, classes, rngs=rngs),
+                nnx.BatchNorm(classes, use_running_average=True, rngs=rngs),
             )
 
         def __call__(self, ids):
