@@ -15,21 +15,20 @@ def seconds(function):
 
 
 def warm(*functions, budget=1.0, rounds=5):
-    """Each function's median time. They take turns, so that a slow moment hits them all."""
+    """Each function's median time, from two blocks of calls.
 
-    def turn(function):
-        # Short calls repeat, or they would mostly measure the last function's threads winding down.
-        samples = [seconds(function)]
-        while samples[0] < 0.001 and sum(samples) < 0.005:
-            samples.append(seconds(function))
-        return statistics.median(samples)
+    Not in turns: a call pays for freeing the memory of the one before it.
+    """
 
-    for function in functions:
+    def block(function):
         seconds(function)
-    samples, end = [], time.perf_counter() + budget
-    while len(samples) < rounds or time.perf_counter() < end:
-        samples.append([turn(function) for function in functions])
-    return [statistics.median(column) for column in zip(*samples, strict=True)]
+        samples, end = [], time.perf_counter() + budget / len(functions) / 2
+        while len(samples) < rounds / 2 or time.perf_counter() < end:
+            samples.append(seconds(function))
+        return samples
+
+    first, second = ([block(function) for function in functions] for _ in range(2))
+    return [statistics.median(a + b) for a, b in zip(first, second, strict=True)]
 
 
 def cold(*functions, rounds=3):
