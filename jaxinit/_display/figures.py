@@ -10,7 +10,7 @@ import numpy as np
 from jaxinit._base.text import plain
 
 # Okabe and Ito's colours suit colour-blind readers; dashes and markers repeat the distinction.
-_COLOURS = ("#0072B2", "#D55E00", "#009E73", "#CC79A7", "#E69F00", "#56B4E9")
+_COLOURS = ("#0072B2", "#D55E00", "#009E73", "#CC79A7", "#E69F00", "#56B4E9", "#000000", "#999999")
 _DASHES = ("-", "--", "-.", ":")
 _MARKERS = "os^Dv"
 LISTED = "in the legend"  # the `gid` of such a line
@@ -60,14 +60,21 @@ def styles(labels: Sequence[str] | None, defaults: Sequence[str]) -> list[dict[s
     ]
 
 
-def legend(axis: Any) -> None:
-    """Put the legend above the axes, where it hides no data."""
+def legend(axis: Any, *, shared: bool = False) -> None:
+    """Put the legend above the axes, where it hides no data. A shared one may span two of them."""
     # Given in full, because matplotlib leaves out a label that starts with an underscore.
     handles = [artist for artist in axis.get_children() if artist.get_gid() == LISTED]
     labels = [handle.get_label() for handle in handles]
     longest = max(map(len, labels))
-    place = {"loc": "lower left", "bbox_to_anchor": (0, 1), "ncols": max(1, 60 // (longest + 6))}
-    texts = axis.legend(handles, ["label"] * len(labels), frameon=False, **place).get_texts()
-    for text, label in zip(texts, labels, strict=True):
+    place: dict[str, Any] = {
+        "loc": "lower left",
+        "bbox_to_anchor": (0, 1),
+        "ncols": max(1, (130 if shared else 60) // (longest + 6)),
+    }
+    box = axis.legend(handles, ["label"] * len(labels), frameon=False, fontsize=9, **place)
+    if shared:  # the layout would narrow the axes to fit it
+        box.set_in_layout(False)
+        axis.set_title("\n" * ((len(labels) - 1) // place["ncols"]) + " ", pad=10)
+    for text, label in zip(box.get_texts(), labels, strict=True):
         text.set_text(label)
         text.set_parse_math(False)

@@ -52,3 +52,30 @@ def test_a_normals_density():
 def test_labels_stay_text():
     figure = jaxinit.plot({"_mine": jaxinit.orthogonal(), "\x1b": jaxinit.orthogonal()}, (4, 4))
     assert [t.get_text() for t in figure.axes[0].get_legend().get_texts()] == ["_mine", "\\x1b"]
+
+
+def test_a_bilinear_kernel_shows_its_channels():
+    both = [jaxinit.bilinear(), jaxinit.bilinear_filler()]
+    own, filler = (
+        p.images[0].get_array() for p in jaxinit.plot(both, (4, 4, 3, 3)).axes[1].child_axes
+    )
+    np.testing.assert_allclose(own, 4 * np.eye(3))
+    np.testing.assert_allclose(filler, np.full((3, 3), 4))
+
+
+def test_a_histogram_survives_a_spike():
+    weights = np.random.default_rng(0).normal(size=(200, 200)) * (np.arange(200) < 20)
+    axis = jaxinit.plot(weights).axes[0]
+    assert [text.get_text() for text in axis.texts] == ["90% at 0"]
+    assert axis.patches[0].get_data().values.max() == pytest.approx(
+        0.1 * stats.norm.pdf(0), rel=0.25
+    )
+
+
+def test_a_models_weights_are_pooled_by_kind():
+    block = {"up": {"kernel": np.eye(4), "bias": np.ones(4)}, "down": {"kernel": np.ones((4, 2))}}
+    legend = jaxinit.plot({"params": {f"block_{i}": block for i in range(6)}}).axes[0].get_legend()
+    assert [t.get_text() for t in legend.get_texts()] == [
+        "block_*/down/kernel",
+        "block_*/up/kernel",
+    ]
