@@ -23,7 +23,7 @@ from jaxinit._frameworks.linen_modules import (
     observed,
     own_leaves,
 )
-from jaxinit._frameworks.pytree import Example, Model, Redraw, Variable, Watch
+from jaxinit._frameworks.pytree import Example, Forward, Model, Redraw, Variable, Watch
 from jaxinit._frameworks.tables import parts_of
 
 
@@ -132,7 +132,12 @@ class Linen(Boxed):
         return self._module.apply(variables, *inputs, **options)
 
     def watched(
-        self, leaves: Mapping[int, Leaf], key: Array, example: Example, watch: Watch
+        self,
+        leaves: Mapping[int, Leaf],
+        key: Array,
+        example: Example,
+        forward: Forward | None,
+        watch: Watch,
     ) -> tuple[PyTree, set[Path]]:
         running: list[Path] = []
         composites: set[Path] = set()
@@ -153,17 +158,21 @@ class Linen(Boxed):
             finally:
                 running.pop()
             if parts_of(layer):
-                weights = leaves_by_path(layer.variables.get("params", {}))
+                weights = list(leaves_by_path(layer.variables.get("params", {})))
             else:
-                weights = {(name,): leaf for name, leaf in own_leaves(layer).items()}
+                weights = [(name,) for name in own_leaves(layer)]
             return output if inside or not weights else watch(layer.path, weights, output)
 
         options = {"mutable": nn.DenyList("params"), "rngs": {"params": key}, **example.kwargs}
         with intercepting_all(intercept):
-            output = self._module.apply(self.rebuilt(leaves), *example.inputs, **options)
+            if forward:
+                output = forward(self.rebuilt(leaves))
+            else:
+                output = self._module.apply(self.rebuilt(leaves), *example.inputs, **options)
+                output = output if options["mutable"] is False else output[0]
         paths = (site.path[:-1] for site in self.sites())
         layers = {path[:-1] if path[:-1] in composites else path for path in paths}
-        return output if options["mutable"] is False else output[0], layers
+        return output, layers
 
 
 def is_to_linen(module: Module) -> bool:

@@ -18,6 +18,7 @@ from jaxinit._base.types import Leaf, Module, Path, Placement, PyTree
 from jaxinit._frameworks.known import Around, Site
 from jaxinit._frameworks.pytree import (
     Example,
+    Forward,
     KeySource,
     Model,
     Redraw,
@@ -248,14 +249,22 @@ class Nnx(Model):
         return wanted
 
     def watched(
-        self, leaves: Mapping[int, Leaf], key: Array, example: Example, watch: Watch
+        self,
+        leaves: Mapping[int, Leaf],
+        key: Array,
+        example: Example,
+        forward: Forward | None,
+        watch: Watch,
     ) -> tuple[PyTree, set[Path]]:
         model = self.stand_in(leaves)
-        if not callable(model):
-            return super().watched(leaves, key, example, watch)
         layers: dict[int, tuple[Path, Module]] = {}
         for _, node, around in walk(model):
-            if isinstance(node, nnx.Param):
+            # The reader finds the layers that a bridge hides.
+            if (
+                isinstance(node, nnx.Param)
+                and around
+                and not isinstance(around[-1][1], nnx.bridge.ToNNX)
+            ):
                 path, layer = next((each for each in around if parts_of(each[1])), around[-1])
                 layers.setdefault(id(layer), (path, layer))
         for path, layer in layers.values():
@@ -263,7 +272,8 @@ class Nnx(Model):
             setattr(layer, _PATH, path)
             setattr(layer, _WATCH, watch)
             object.__setattr__(layer, "__class__", _watching(layer.__class__))
-        return self.call(model, example), {path for path, _ in layers.values()}
+        output = forward(model) if forward else self.call(model, example)
+        return output, {path for path, _ in layers.values()}
 
 
 @functools.cache
@@ -273,7 +283,7 @@ def _watching(cls: type) -> type:
         def method(self: Module, *args: PyTree, **kwargs: PyTree) -> PyTree:
             output = getattr(cls, name)(self, *args, **kwargs)
             weights = {
-                path: node.get_value()
+                path
                 for path, node, around in walk(self)
                 if isinstance(node, nnx.Param) and (len(around) == 1 or parts_of(self))
             }

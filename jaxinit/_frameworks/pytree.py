@@ -58,7 +58,8 @@ class Example:
         return given if adapter is Model else adapter(given).rebuilt({})
 
 
-Watch: TypeAlias = Callable[[Path, Mapping[Path, Leaf], PyTree], PyTree]
+Forward: TypeAlias = Callable[[PyTree], PyTree]
+Watch: TypeAlias = Callable[[Path, Collection[Path], PyTree], PyTree]
 # Draws for a new layer: its values, its own parameters' indices, its key, its call if that
 # is known, and whether it has all its parameters.
 Redraw: TypeAlias = Callable[
@@ -196,16 +197,19 @@ class Model:
         return {}
 
     def watched(
-        self, leaves: Mapping[int, Leaf], key: Array, example: Example, watch: Watch
+        self,
+        leaves: Mapping[int, Leaf],
+        key: Array,
+        example: Example,
+        forward: Forward | None,
+        watch: Watch,
     ) -> tuple[PyTree, set[Path]]:
-        """Call a copy with these leaves. Return its output, and the paths of all its layers.
+        """Call a copy with these leaves. Return its output, and the paths of all its modules.
 
-        Each layer's output passes through `watch`, with the layer's path and weights.
+        Each module's output passes through `watch`, with its path and its weights' below it.
         """
-        raise TypeError(
-            "diagnose needs a linen module or a callable nnx model, "
-            f"got {type(self.value).__name__}."
-        )
+        model = self.stand_in(leaves)
+        return forward(model) if forward else self.call(model, example), set()
 
 
 _CONTAINERS = ("builtins", "collections")

@@ -6,12 +6,11 @@ from typing import overload
 import jax
 
 from jaxinit._base.types import Axes, Module, PyTree
-from jaxinit._display import table
+from jaxinit._display.table import Table
 from jaxinit._frameworks import adapter_for
-from jaxinit._frameworks.pytree import Example, Model
+from jaxinit._frameworks.pytree import Example, Forward, Model
 from jaxinit._init.deferral import Deferral
 from jaxinit._init.planning import Task, described, planned
-from jaxinit._init.reading import Forward
 from jaxinit._init.tracing import sketch
 from jaxinit._parameters.parameter import Parameter, nearest
 from jaxinit._rules.rules import Scheme, as_steps
@@ -71,18 +70,19 @@ class Description(Sequence[Parameter]):
         first = {p.index: p for p in sorted(self, key=lambda p: p.path, reverse=True)}
         return self._model.parameter_tree({index: function(p) for index, p in first.items()})
 
-    def _table(self) -> tuple[Sequence[str], table.Rows]:
+    def _table(self) -> Table:
         extra = ["source"] * any(p.source != "known" for p in self) + ["note"] * any(
             p.note for p in self
         )
         columns = (*_COLUMNS, *extra)
-        return columns, [[getattr(parameter, column) for column in columns] for parameter in self]
+        cells = [[getattr(parameter, column) for column in columns] for parameter in self]
+        return Table(columns, cells, compared=True)
 
     def __repr__(self) -> str:
-        return table.as_text(*self._table())
+        return self._table().as_text()
 
     def _repr_html_(self) -> str:
-        return table.as_html(*self._table())
+        return self._table().as_html()
 
 
 def describe(
@@ -113,8 +113,8 @@ def describe(
         >>> jaxinit.describe(nn.ConvTranspose(16, (4, 4), (2, 2)), jnp.ones((1, 8, 8, 32)))
         path    layer           role    shape           dtype    fan_in  fan_out  initializer
         ------  --------------  ------  --------------  -------  ------  -------  -----------
-        bias    conv_transpose  bias    (16,)           float32  128     256      -
-        kernel  conv_transpose  kernel  (4, 4, 32, 16)  float32  128     256      -
+        bias    conv_transpose  bias    (16,)           float32     128      256  -
+        kernel  conv_transpose  kernel  (4, 4, 32, 16)  float32     128      256  -
     """
     task, example = Task(as_steps(scheme), forward, stack_axis), Example(inputs, kwargs)
     adapter = adapter_for(model)

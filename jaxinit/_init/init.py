@@ -16,14 +16,13 @@ from jaxinit._base.compat import Var, at_top_level
 from jaxinit._base.objects import patched, survey
 from jaxinit._base.types import Axes, Leaf, Module, Placement, PyTree
 from jaxinit._frameworks import adapter_for
-from jaxinit._frameworks.pytree import Example, Model
+from jaxinit._frameworks.pytree import Example, Forward, Model
 from jaxinit._init.accelerator.cut import is_split, pin
 from jaxinit._init.accelerator.evaluate import Wish
 from jaxinit._init.deferral import Deferral, Deferred, Promise
 from jaxinit._init.draws import kin_of, new_leaves, params_key, placement
 from jaxinit._init.meshes import on_any_mesh
 from jaxinit._init.planning import Plan, Task, described, planned
-from jaxinit._init.reading import Forward
 from jaxinit._init.runner import Runner
 from jaxinit._init.tracing import deferred_model
 from jaxinit._rules.rules import Scheme, as_steps

@@ -10,10 +10,10 @@ from jax import Array
 
 from jaxinit._base.compat import is_traced
 from jaxinit._base.types import Axes, Leaf
-from jaxinit._frameworks.pytree import Example, Model
+from jaxinit._frameworks.pytree import Example, Forward, Model
 from jaxinit._init.deferral import Deferral
 from jaxinit._init.loading import planned_loads
-from jaxinit._init.reading import Forward, forward_of, starts_of, with_reading
+from jaxinit._init.reading import forward_of, starts_of, with_reading
 from jaxinit._parameters.parameter import Parameter, Place
 from jaxinit._parameters.starts import copies, deliberate
 from jaxinit._rules.assign import assign

@@ -3,15 +3,14 @@
 import dataclasses
 import functools
 import logging
-from collections.abc import Callable, Collection
-from typing import TypeAlias
+from collections.abc import Collection
 
 import jax
 
 from jaxinit._base.objects import survey
-from jaxinit._base.types import Leaf, PyTree
+from jaxinit._base.types import Leaf
 from jaxinit._frameworks.conventions import by_convention
-from jaxinit._frameworks.pytree import Example, Model
+from jaxinit._frameworks.pytree import Example, Forward, Model
 from jaxinit._init.deferral import Deferral, Eager, Needs, program_of, shape_of
 from jaxinit._init.tracing import blames_tracing
 from jaxinit._parameters.parameter import Parameter
@@ -19,7 +18,6 @@ from jaxinit._parameters.reader import read
 from jaxinit._parameters.starts import Made, Start, Starts, start_of
 
 logger = logging.getLogger("jaxinit")
-Forward: TypeAlias = Callable[[PyTree], PyTree]
 
 
 def forward_of(model: Model, forward: Forward | None, example: Example | None) -> Forward | None:

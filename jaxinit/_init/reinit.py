@@ -9,11 +9,10 @@ from jax.typing import ArrayLike
 from jaxinit._base.text import plain
 from jaxinit._base.types import Axes, Module, PyTree
 from jaxinit._frameworks import adapter_for
-from jaxinit._frameworks.pytree import Example, Model
+from jaxinit._frameworks.pytree import Example, Forward, Model
 from jaxinit._init.deferral import Deferred
 from jaxinit._init.draws import params_key, placement, redrawn
 from jaxinit._init.planning import Task, described, planned
-from jaxinit._init.reading import Forward
 from jaxinit._init.tracing import sketch
 from jaxinit._rules.rules import Rule, Scheme, Step, as_steps
 

@@ -169,7 +169,7 @@ class Arithmetic(Walker[Signal]):
 
     def _biased(self, x: Signal, addend: Signal) -> Signal | None:
         """The sum, if each parameter in `addend` varies only where one of x's layers does."""
-        waiting, found = list(x.outputs), []
+        waiting, found, owners = list(x.outputs), [], []
         for bias in addend.views:
             fitting = [output for output in waiting if _fits(bias, output)]
             own = [
@@ -180,20 +180,18 @@ class Arithmetic(Walker[Signal]):
             if fitting:
                 waiting.remove(output := (own or fitting)[0])
                 kernel = None if output.use.kind == "norm" else output.use
-                found.append(
-                    (
-                        Use(bias.index, output.use.kind, Layout("bias"), bias.axes, kernel=kernel),
-                        bias,
-                    )
-                )
+                use = Use(bias.index, output.use.kind, Layout("bias"), bias.axes, kernel=kernel)
+                use.unit_axis = max(output.axes.long_axes, default=-1)
+                found.append((use, bias))
+                owners += [(output.use, use)] * (x.is_pure or kernel is None)
             elif x.norm is Norm.DONE and bias.axes.rank == 1 and not bias.lookup:
                 found.append((Use(bias.index, "norm", Layout("bias"), bias.axes), bias))
             else:
                 return None
         for use, bias in found:
             self.note(use, bias)
-            if use.kernel and x.is_pure:
-                use.kernel.bias = use
+        for owner, use in owners:
+            owner.bias = use
         return Signal(Level.SIGNAL, outputs=tuple(waiting))
 
     def _times(self, a: Signal, b: Signal, divides: bool) -> Signal:
@@ -253,7 +251,7 @@ class Arithmetic(Walker[Signal]):
         if factor.probes and factor.probes[0].index == own:  # its spectral norm
             for probe in factor.probes:
                 self.uses.pop(probe, None)
-            return x.with_views(is_masked=True)
+            return x.with_views(is_masked=True, is_normalized=True)
         if factor.level is Level.PLAIN and factor.norm is None and not factor.views:
             self.consume(x)
             return dataclasses.replace(x.with_views(is_masked=True), gains=x.views)

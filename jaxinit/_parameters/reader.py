@@ -88,12 +88,9 @@ class Reader(Arithmetic):
         uses, self.noted[start:] = [use for use in self.noted[start:] if use in self.uses], []
         for use in uses:
             use.equation = equation
-            for output in (
-                results[0].outputs
-                if use.layout.role != "bias"
-                else operands[0].outputs + operands[-1].outputs
-            ):
-                use.unit_axis = max(output.axes.long_axes, default=use.unit_axis)
+        for use, axes in results[0].outputs if results else ():
+            if use in uses or (use.kind == "norm" and name == "mul"):
+                use.equation, use.unit_axis = equation, max(axes.long_axes, default=-1)
         for result in results:
             self.flow.enter(name, result, operands, uses)
         return results
@@ -285,6 +282,7 @@ class Reader(Arithmetic):
         outputs = []
         for view in kernel.views:
             use = self.note(Use(view.index, kind, layout(view), view.axes, purposes, x.token), view)
+            use.is_normalized = view.is_normalized
             for scale in view.scales if view.is_normalized else ():
                 self.note(
                     Use(scale.index, "weight_norm", Layout("scale"), scale.axes, kernel=use), scale

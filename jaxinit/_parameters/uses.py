@@ -27,8 +27,9 @@ class Use:
         source: The same object for kernels that read the same input.
         summed_with: An earlier use of another slice of this kernel, to whose result it is added.
         kernel: The use to which a bias or a weight norm's scale belongs.
-        bias: A kernel's, if that is added to its whole result and to nothing else.
-        equation: Where it happens.
+        is_normalized: Whether a kernel is divided by a norm of its own first.
+        bias: A kernel's or a norm's, if that is added to its whole result and to nothing else.
+        equation: Where it happens; for a norm, where the normalized signal is complete.
         unit_axis: The axis of that equation's result along which a layer's outputs lie.
     """
 
@@ -40,6 +41,7 @@ class Use:
     source: object = None
     summed_with: "Use | None" = None
     kernel: "Use | None" = None
+    is_normalized: bool = False
     bias: "Use | None" = None
     equation: JaxprEqn | None = None
     unit_axis: int = -1

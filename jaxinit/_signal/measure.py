@@ -1,154 +1,154 @@
-"""Run a marked trace forward and backward, and bring back only statistics."""
+"""Run a trace forward and backward, and bring back only statistics."""
 
 import dataclasses
-import itertools
-from collections import defaultdict
-from collections.abc import Iterable, Sequence
-from typing import Any, cast
+from collections.abc import Collection, Hashable, Iterable, Mapping
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jaxinit._base.compat import Jaxpr, JaxprEqn
 from jaxinit._base.types import Leaf, PyTree
-from jaxinit._jaxpr.walk import AnyJaxpr, Evaluator, assembled, callee, opened, scan_counts
-from jaxinit._signal.marks import OUTPUT, PREFIX, WEIGHT
-from jaxinit._signal.verdict import LayerStats
+from jaxinit._parameters.parameter import Parameter
+from jaxinit._signal import statistics
+from jaxinit._signal.activations import Activation
+from jaxinit._signal.layers import Layer, is_bias
+from jaxinit._signal.tapping import Tapping
+from jaxinit._signal.trace import Trace
+
+
+class Summary(NamedTuple):
+    """A parameter's statistics, with one entry for each layer of a stack."""
+
+    mean: np.ndarray
+    std: np.ndarray
+    gradient: np.ndarray
+
+    @property
+    def is_zero(self) -> np.ndarray:
+        return (self.mean == 0) & (self.std == 0)
 
 
 @dataclasses.dataclass(frozen=True)
-class _Site:
-    """A marked output. `loops` has each enclosing scan's first site and its steps in order."""
+class Measurement:
+    """One pass. A layer's arrays have an axis for each scan around it.
 
-    layer: str
-    size: int
-    loops: tuple[tuple[int, range], ...]
+    Attributes:
+        moments: Each layer's mean and std.
+        gradients: Those of its gradient, if the model has a reverse mode.
+        variety: Each layer's `statistics.Variety`.
+        outputs: The mean and std of each of the model's outputs.
+        weights: By each parameter's index.
+    """
 
-
-def _mark(equation: JaxprEqn) -> tuple[str | None, str]:
-    name = equation.params["name"] if equation.primitive.name == "name" else ""
-    if not (isinstance(name, str) and name.startswith(f"{PREFIX}:")):
-        return None, ""
-    _, kind, layer = name.split(":", 2)
-    return kind, layer
-
-
-def _body(equation: JaxprEqn) -> AnyJaxpr | None:
-    """The jaxpr of an equation that we can see into. A custom derivative must stay as it is."""
-    name = equation.primitive.name
-    return (
-        None
-        if "custom" in name
-        else equation.params["jaxpr"]
-        if name == "scan"
-        else callee(equation)
-    )
-
-
-def _sites_of(equation: JaxprEqn, loops: Any = (), start: int = 0) -> list[_Site]:
-    kind, layer = _mark(equation)
-    if kind == OUTPUT:
-        return [_Site(layer, equation.outvars[0].aval.size, loops)]  # type: ignore[attr-defined]
-    if (body := _body(equation)) is None:
-        return []
-    if equation.primitive.name == "scan":
-        steps = range(equation.params["length"])[:: -1 if equation.params["reverse"] else 1]
-        loops = (*loops, (start, steps))
-    return sites(opened(body)[0], loops, start)
-
-
-def sites(jaxpr: Jaxpr, loops: Any = (), start: int = 0) -> list[_Site]:
-    """The marked outputs that can be observed, in the order of the program's text."""
-    found: list[_Site] = []
-    for equation in jaxpr.eqns:
-        found += _sites_of(equation, loops, start + len(found))
-    return found
-
-
-def _moments(x: Array) -> Array:
-    x = jnp.asarray(x).astype(np.complex64 if x.dtype.kind == "c" else np.float32)
-    return jnp.stack([x.mean().real, x.std()])
+    moments: dict[Layer, np.ndarray]
+    gradients: dict[Layer, np.ndarray] | None
+    variety: dict[Layer, np.ndarray]
+    outputs: list[np.ndarray]
+    weights: dict[int, Summary]
 
 
 @jax.custom_vjp
-def _tap(x: Array, probe: Array) -> Array:
+def _probed(x: Array, probe: Array) -> Array:
     """Return x. The probe's gradient is the mean and std of x's."""
     return x
 
 
-_tap.defvjp(lambda x, _: (x, None), lambda _, gradient: (gradient, _moments(gradient)))
+_probed.defvjp(lambda x, _: (x, None), lambda _, gradient: (gradient, statistics.moments(gradient)))
 
 
-class _Probing(Evaluator):
-    """Evaluates a jaxpr. Each site takes the next probe, and appends to `stats`."""
+class _Probing(Tapping[Layer]):
+    def __init__(self, layers: Mapping[int, Layer], probes: Mapping[Layer, Array]) -> None:
+        def empty(layer: Layer) -> list[Array]:
+            shapes = (2,), statistics.sample_shape(layer.shape, layer.unit_axis)
+            return [jnp.zeros(layer.loops + shape, np.float32) for shape in shapes]
 
-    def __init__(self, probes: Iterable[Array]) -> None:
-        self._probes, self._weights = iter(probes), defaultdict[str, list[Array]](list)
-        self.stats: list[PyTree] = []
+        super().__init__(layers, {layer: empty(layer) for layer in layers.values() if layer.loops})
+        self._probes = probes
 
-    def step(self, equation: JaxprEqn, operands: list[Leaf]) -> Sequence[Leaf]:
-        kind, layer = _mark(equation)
-        if kind == WEIGHT:
-            self._weights[layer].append(jnp.ravel(operands[0]))
-            return operands
-        if kind == OUTPUT:
-            own = self._weights.pop(layer, None)
-            self.stats.append((own and _moments(jnp.concatenate(own))[1], _moments(operands[0])))
-            return [_tap(operands[0], next(self._probes))]
-        if not (count := len(_sites_of(equation))):
-            return super().step(equation, operands)
-        if equation.primitive.name == "scan":
-            return self._scan(equation, operands, list(itertools.islice(self._probes, count)))
-        return self.walk(cast(AnyJaxpr, _body(equation)), operands)
+    def entries(self, site: Layer) -> Iterable[Hashable]:
+        return [site]
 
-    def _scan(self, equation: JaxprEqn, operands: list[Leaf], probes: list[Array]) -> list[Leaf]:
-        fixed, carried = scan_counts(equation)
-
-        def step(carry: list[Leaf], sliced: tuple[list[Leaf], list[Array]]) -> PyTree:
-            inner = _Probing(sliced[1])
-            results = inner.walk(equation.params["jaxpr"], [*operands[:fixed], *carry, *sliced[0]])
-            return results[:carried], (results[carried:], inner.stats)
-
-        carry, (outputs, seen) = lax.scan(
-            step,
-            operands[fixed : fixed + carried],
-            (operands[fixed + carried :], probes),
-            length=equation.params["length"],
-            reverse=equation.params["reverse"],
+    def tap(self, site: Layer, value: Array) -> Array:
+        x = lax.stop_gradient(value)
+        seen, probe = (
+            [statistics.moments(x), statistics.sample(x, site.unit_axis)],
+            self._probes[site],
         )
-        self.stats.extend(seen)
-        return [*carry, *outputs]
+        if self.steps:
+            pairs = zip(self.state[site], seen, strict=True)
+            seen, probe = [old.at[self.steps].set(new) for old, new in pairs], probe[self.steps]
+        self.state[site] = seen
+        return _probed(value, probe)
 
 
-def measure(closed: Any, *arguments: Any) -> tuple[list[LayerStats], set[str]]:
-    """Measure a trace of a scalar loss. Return the rows in call order, and the layers seen."""
-    jaxpr, consts = opened(closed)
-    found = sites(jaxpr)
-    jaxpr = assembled([*jaxpr.constvars, *jaxpr.invars], jaxpr.eqns, jaxpr.outvars)
-    consts += arguments
-    probes = [np.zeros((*(len(s) for _, s in site.loops), 2), np.float32) for site in found]
+def measure(
+    trace: Trace,
+    layers: Mapping[int, Layer],
+    activations: Mapping[Layer, Activation | None],
+    trained: Collection[int],
+) -> tuple[Measurement, Measurement]:
+    """Measure a trace whose results are a loss and the model's outputs.
 
-    def loss(probes: list[Array], consts: list[Any]) -> tuple[Array, list[Any]]:
-        probing = _Probing(probes)
-        (value,) = probing.walk(jaxpr, consts)
-        return value, probing.stats
+    Return the start, and the pass after each zero among the `trained` weights has moved that can.
+    """
+    order = list(layers.values())
+    probes = [np.zeros((*layer.loops, 2), np.float32) for layer in order]
+    parameters = {p.index: p for p in trace.parameters}
+    weights = {index: trace.arguments[trace.positions[index]] for index in parameters}
+    taken = set(trace.positions.values())
+    others = {i: x for i, x in enumerate(trace.arguments) if i not in taken}
+
+    def loss(probes: list[Array], weights: dict[int, Array], others: dict[int, Leaf]) -> PyTree:
+        probing = _Probing(layers, dict(zip(order, probes, strict=True)))
+        given = others | {trace.positions[index]: x for index, x in weights.items()}
+        value, *outputs = probing.walk(trace.jaxpr, [given[i] for i in range(len(given))])
+        return value, ([probing.state[x] for x in order], list(map(statistics.moments, outputs)))
 
     try:
-        program = jax.jit(jax.grad(loss, has_aux=True)).trace(probes, consts)
+        traced = jax.jit(jax.grad(loss, (0, 1), has_aux=True)).trace(probes, weights, others)
     except (ValueError, NotImplementedError):  # a while loop or a callback has no reverse mode
-        program = jax.jit(lambda *a: ([None] * len(found), loss(*a)[1])).trace(probes, consts)
-    gradients, stats = jax.device_get(program.lower().compile()(probes, consts))
+        traced = jax.jit(lambda *a: ((None, None), loss(*a)[1])).trace(probes, weights, others)
 
-    rows = []
-    for index, (site, (weight, moments)) in enumerate(zip(found, stats, strict=True)):
-        for step in itertools.product(*(steps for _, steps in site.loops)):
-            when = [(start, s.index(i)) for (start, s), i in zip(site.loops, step, strict=True)]
-            mean, std = moments[step].tolist()
-            backward = [None] * 2 if gradients[index] is None else gradients[index][step].tolist()
-            name = site.layer + "".join(f"[{i}]" for i in step)
-            weight_std = None if weight is None else float(weight[step])
-            row = LayerStats(name, weight_std, mean, std, backward[0], backward[1], site.size)
-            rows.append(([*when, (index, 0)], row))
-    return [row for _, row in sorted(rows, key=lambda r: r[0])], {site.layer for site in found}
+    def by_stack(arrays: Mapping[int, Array]) -> dict[int, tuple[Array, Array]]:
+        return {
+            i: statistics.stacked_moments(x, stack=_stack(parameters[i])) for i, x in arrays.items()
+        }
+
+    program, own = traced.lower().compile(), by_stack(weights)
+
+    def run() -> tuple[Measurement, dict[int, Array]]:
+        (backward, gradients), (seen, outputs) = program(probes, weights, others)
+        edges = [(activations.get(layer) or Activation("dies", 0.0)).edge for layer in order]
+        variety = [statistics.variety(x, edge) for (_, x), edge in zip(seen, edges, strict=True)]
+        columns = jax.device_get([[moments for moments, _ in seen], backward, variety])
+        by_layer = [x and dict(zip(order, x, strict=True)) for x in columns]
+        outputs, values, slopes = jax.device_get((outputs, own, by_stack(gradients or {})))
+        summaries = {i: Summary(x[0], x[1], np.hypot(*slopes.get(i, x))) for i, x in values.items()}
+        return Measurement(by_layer[0], by_layer[1], by_layer[2], outputs, summaries), gradients
+
+    last, gradients = run()
+    first, zeros = last, np.inf
+    while last.gradients is not None:
+        movable = {
+            i: (last.weights[i].is_zero & (last.weights[i].gradient > 0)).sum()
+            for i in trained
+            if not is_bias(parameters[i])
+        }
+        left = sum(last.weights[i].is_zero.sum() for i in movable)
+        if not any(movable.values()) or left == zeros:  # a step may be too small for the dtype
+            break
+        for i in (i for i, count in movable.items() if count):
+            is_zero = statistics.is_zero(weights[i], kept=_stack(parameters[i]))
+            moved = statistics.stepped(
+                weights[i], gradients[i], is_zero, float(parameters[i].fan_in or 1)
+            )
+            weights[i] = jax.device_put(moved, program.input_shardings[0][1][i])
+            own |= by_stack({i: weights[i]})
+        (last, gradients), zeros = run(), left
+    return first, last
+
+
+def _stack(p: Parameter) -> tuple[int, ...]:
+    return p.stacks[0] if len(p.stacks) == 1 else ()

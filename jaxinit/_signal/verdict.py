@@ -1,85 +1,246 @@
-"""Each layer's statistics, and where in them a signal first goes wrong."""
+"""Follow the flow of data through the rows, to where a signal first goes wrong.
+
+docs/diagnostics.md gives the reason for each threshold.
+"""
 
 import dataclasses
 import math
-from collections.abc import Sequence
+from collections.abc import Collection, Iterator, Sequence
+from typing import TypeAlias
 
-from jaxinit._base.text import plain
+from jaxinit._parameters.parameter import Parameter
+from jaxinit._signal.graph import INPUT, Graph, Sources, rows_in
+from jaxinit._signal.layers import is_matrix
+from jaxinit._signal.measure import Measurement
+from jaxinit._signal.problem import Kind, Problem
+from jaxinit._signal.rows import LayerStats, own_part
+from jaxinit._signal.statistics import sample_shape
 
+_MOST_FLAT = 0.75  # of a layer's units or outputs
+_ROUNDING = 1e-5  # a variation that float32 alone may cause
+_LARGEST_OUTPUT = 4.0
 
-@dataclasses.dataclass(frozen=True)
-class LayerStats:
-    """One call of one layer.
-
-    Attributes:
-        layer: Its path. Inside a scan, the step follows in brackets.
-        weight_std: The std of its kernels, or of its other weights if it has none.
-        mean: The mean of its output.
-        std: The std of its output.
-        grad_mean: The mean of the gradient with respect to its output, or None if the model
-            cannot be differentiated.
-        grad_std: That gradient's std.
-        size: The number of entries in its output.
-    """
-
-    layer: str
-    weight_std: float | None
-    mean: float
-    std: float
-    grad_mean: float | None
-    grad_std: float | None
-    size: int
+# The row, the kind, the figure and the evidence.
+Finding: TypeAlias = tuple[int, Kind, float, str]
 
 
 @dataclasses.dataclass(frozen=True)
-class Problem:
-    """The first layer at which a signal fails.
+class Case:
+    """All that was measured.
 
     Attributes:
-        layer: The name of its row.
-        signal: "activations" or "gradients".
-        kind: "vanishes", "explodes", "dies" or "not finite".
+        rows: At the start.
+        moved: The rows after each zero weight has moved that can.
+        flow: Of values. Its results are the loss and then the model's outputs.
+        returns: The flow along which gradients return.
+        outputs: The mean, the std and the last axis's length of each output.
+        inputs: The root mean square of each floating-point input.
     """
 
-    layer: str
-    signal: str
-    kind: str
+    rows: Sequence[LayerStats]
+    moved: Sequence[LayerStats]
+    flow: Graph
+    returns: Graph
+    outputs: Sequence[tuple[float, float, int]]
+    inputs: Sequence[float]
+    limit: float
 
-    def __str__(self) -> str:
-        direction = "forward" if self.signal == "activations" else "backward"
-        verb = "stops being finite" if self.kind == "not finite" else self.kind
-        return f"The {direction} signal ({self.signal}) {verb} at {plain(self.layer)}."
+    def own_scale(self) -> tuple[float, float]:
+        """From 1 to the inputs' size, as far as the first layers show that too."""
+        firsts = [
+            row.rms for i, row in enumerate(self.rows) if not self.flow.parents(i) and row.rms > 0
+        ]
+        inputs = [size for size in self.inputs if 0 < size < math.inf]
+        if not inputs or not firsts:
+            return 1.0, 1.0
+        return min(1, max(min(inputs), min(firsts))), max(1, min(max(inputs), max(firsts)))
 
 
-def find_problems(rows: Sequence[LayerStats], input_size: float, limit: float) -> list[Problem]:
-    """The first forward problem, then the first backward one, where there are any."""
-    forward = [(row.layer, math.hypot(row.mean, row.std)) for row in rows]
-    # By norm: pooling and wide layers spread a healthy gradient over more entries.
-    backward = [
-        (row.layer, math.hypot(row.grad_mean, row.grad_std) * math.sqrt(row.size))
-        for row in reversed(rows)
-        if row.grad_mean is not None and row.grad_std is not None
+def forward_problem(case: Case) -> Problem | None:
+    low, high = case.own_scale()
+    findings = [
+        *_growth(case, high),
+        *_decay(case, low),
+        *_units(case),
+        *(f for result in case.flow.results[1:] for f in _collapse(case, result)),
     ]
-    start = next((size for _, size in backward if size), 1.0)
-    problems = (
-        _first("activations", forward, input_size, limit),
-        _first("gradients", backward, start, limit),
-    )
-    return [problem for problem in problems if problem]
+    if not (findings := findings or list(_output_size(case, high))):
+        return None
+    row, *rest = min(findings, key=lambda finding: finding[0])
+    return Problem(case.rows[row].layer, "activations", *rest)  # type: ignore[arg-type]
 
 
-def _first(
-    signal: str, sizes: Sequence[tuple[str, float]], start: float, limit: float
+def _growth(case: Case, scale: float) -> Iterator[Finding]:
+    for i, row in enumerate(case.rows):
+        if not math.isfinite(row.rms):
+            yield i, "not finite", row.rms, f"Its output's root mean square is {row.rms}."
+        elif row.rms > scale * case.limit:
+            yield i, "explodes", row.rms, _size_against(row.rms, scale)
+
+
+def _size_against(size: float, scale: float) -> str:
+    return f"Its output's root mean square is {size:.3g}, where the model's scale is {scale:.3g}."
+
+
+def _decay(case: Case, scale: float) -> Iterator[Finding]:
+    """A weak layer is harmless if the signal gets around it, or if it is only a small head."""
+    rows, flow = case.rows, case.flow
+    in_loss = set(flow.ancestors(rows_in(flow.results[0])))
+    # A zero counts only if the loss depends on it, and yet no step will move it.
+    weak = [
+        row.rms < scale / case.limit and (row.rms > 0 or (i in in_loss and not moved.rms))
+        for i, (row, moved) in enumerate(zip(rows, case.moved, strict=True))
+    ]
+
+    def is_starved(sources: Sources) -> bool:
+        parents = rows_in(sources)
+        return bool(parents) and INPUT not in sources and all(weak[row] for row in parents)
+
+    failing = [
+        i
+        for i, call in enumerate(flow.calls)
+        if weak[i] and call.layer.has_kernel and is_starved(call.sources)
+    ]
+    for result in case.flow.results[1:]:
+        head, body = flow.ends(result)
+        if head is None:
+            failing += rows_in(body) if is_starved(body) else []
+        elif weak[head] and (
+            not case.moved[head].rms
+            or all(rows[i].rms < scale / math.sqrt(case.limit) for i in rows_in(body))
+        ):
+            failing.append(head)
+    for i in failing:
+        while is_starved(flow.calls[i].sources):
+            i = flow.parents(i)[0]
+        yield (
+            i,
+            "vanishes" if rows[i].rms else "dies",
+            rows[i].rms,
+            _size_against(rows[i].rms, scale),
+        )
+
+
+def _units(case: Case) -> Iterator[Finding]:
+    hidden = {
+        row
+        for i in range(len(case.rows))
+        if case.flow.calls[i].layer.has_kernel
+        for row in case.flow.parents(i)
+    }
+    hidden = set(case.flow.ancestors(hidden))
+    for i, (row, call) in enumerate(zip(case.moved, case.flow.calls, strict=True)):
+        # By chance, half of the units are off for inputs that are alike: allow three stds more.
+        chance = 0.5 + 1.5 / math.sqrt(sample_shape(call.layer.shape, call.layer.unit_axis)[-1])
+        spread = row.unit_variation
+        if call.layer.has_kernel and i in hidden and spread is not None and spread < _ROUNDING:
+            yield i, "identical units", spread, f"Its units differ by {spread:.2g} of their size."
+        if row.dead and row.rms and row.dead > max(_MOST_FLAT, min(chance, 0.99)) and row.size > 8:
+            yield i, "dead units", row.dead, f"{row.dead:.0%} of its units are off for every input."
+        if row.saturated and row.saturated > _MOST_FLAT:
+            evidence = f"{row.saturated:.0%} of its outputs lie where the activation is flat."
+            yield i, "saturates", row.saturated, evidence
+
+
+def _collapse(case: Case, result: Sources) -> Iterator[Finding]:
+    """All that a head reads has lost what told inputs, or tokens, apart."""
+    flow, (_, body) = case.flow, case.flow.ends(result)
+    before = flow.ancestors(rows_in(body))
+    # Tokens are compared by variance. A deep ReLU network trains with far less across its batch.
+    for field, what, limit in (
+        ("batch_variation", "inputs", case.limit),
+        ("token_variation", "tokens", math.sqrt(case.limit)),
+    ):
+        spreads = {i: getattr(case.moved[i], field) for i in before}
+        start = max((s for i, s in spreads.items() if s and flow.is_first(i)), default=0)
+        lost = {i for i, s in spreads.items() if s is not None and s < start / limit}
+
+        def last_with_axis(
+            sources: Sources, spreads: dict[int, float | None] = spreads
+        ) -> set[int | str]:
+            found: set[int | str] = {*rows_in(sources), *({INPUT} & sources and [INPUT])}
+            for i in reversed(before):
+                if i in found and spreads[i] is None:  # pooled, as before a head
+                    found = found - {i} | set(flow.parents(i))
+            return found
+
+        rows = last_with_axis(body)
+        if start < 100 * _ROUNDING or not rows or not rows <= lost:
+            continue
+        while rows and rows <= lost:
+            i = min(row for row in rows if isinstance(row, int))
+            rows = last_with_axis(flow.calls[i].sources)
+        evidence = (
+            f"Its {what} differ by {spreads[i]:.2g} of their size, and by {start:.2g} at the start."
+        )
+        yield i, "collapses", spreads[i], evidence
+
+
+def _output_size(case: Case, scale: float) -> Iterator[Finding]:
+    for result, (mean, std, length) in zip(case.flow.results[1:], case.outputs, strict=True):
+        if (head := case.flow.ends(result)[0]) is not None:
+            is_softmax = math.isclose(mean * length, 1, rel_tol=0.01) and std < 1
+            # The model may scale its logits down, or mask some with large numbers.
+            size = case.rows[head].std if is_softmax else min(case.rows[head].std, std)
+            if size > _LARGEST_OUTPUT * scale:
+                yield head, "too large", size, f"The model's output has a std of {size:.3g}."
+
+
+def backward_problem(case: Case) -> Problem | None:
+    graph, norms = case.returns, [row.grad_norm for row in case.moved]
+    if case.rows[0].grad_std is None:
+        return None
+    reached = graph.ancestors(rows_in(graph.results[0]))
+    start = max((norms[i] for i in rows_in(graph.results[0]) if norms[i] < math.inf), default=0)
+    findings: list[Finding] = []
+    for i in reached:
+        if not math.isfinite(norms[i]):
+            findings.append((i, "not finite", norms[i], f"Its gradient's norm is {norms[i]}."))
+        elif norms[i] > start * case.limit > 0:
+            findings.append((i, "explodes", norms[i], _norm_against(norms[i], start)))
+    for result in graph.results[1:]:
+        if set(rows_in(result)) <= set(reached):  # a loss may ignore an output
+            findings += _fading(case, result, norms)
+    if not findings:
+        return None
+    row, *rest = max(findings, key=lambda finding: finding[0])
+    return Problem(case.rows[row].layer, "gradients", *rest)  # type: ignore[arg-type]
+
+
+def _norm_against(norm: float, start: float) -> str:
+    return f"Its gradient's norm is {norm:.3g}, and {start:.3g} at the model's end."
+
+
+def _fading(case: Case, result: Sources, norms: Sequence[float]) -> Iterator[Finding]:
+    """The gradient reaches none of the first layers. A small head only delays it."""
+    graph, (head, body) = case.returns, case.returns.ends(result)
+    start = max((norms[i] for i in rows_in(body)), default=0) or (norms[head] if head else 0)
+    before, cut_off = graph.ancestors(rows_in(body)), set[int]()
+    for i in before:
+        if norms[i] < start / case.limit and cut_off.issuperset(graph.parents(i)):
+            cut_off.add(i)
+    firsts = [i for i in before if graph.is_first(i)]
+    if firsts and INPUT not in body and cut_off.issuperset(firsts):
+        i = max(cut_off)
+        yield i, "vanishes" if norms[i] else "dies", norms[i], _norm_against(norms[i], start)
+
+
+def stuck_zero(
+    case: Case, last: Measurement, parameters: Sequence[Parameter], trained: Collection[int]
 ) -> Problem | None:
-    # A loss that the signal gets around, as in a residual branch that starts near 0, is harmless.
-    last_strong = max(
-        (i for i, (_, size) in enumerate(sizes) if not size < start / limit), default=-1
-    )
-    for position, (layer, size) in enumerate(sizes):
-        if not math.isfinite(size):
-            return Problem(layer, signal, "not finite")
-        if size > start * limit:
-            return Problem(layer, signal, "explodes")
-        if position > last_strong:
-            return Problem(layer, signal, "vanishes" if size else "dies")
+    """The first kernel or scale that is still zero, and gets no gradient."""
+    if last.gradients is None:
+        return None
+    for p in parameters:
+        is_factor = (
+            is_matrix(p) or p.is_unread_matrix or (p.role == "scale" and not p.layout.offset)
+        )
+        summary = last.weights[p.index]
+        if is_factor and p.index in trained and (summary.is_zero & (summary.gradient == 0)).any():
+            calls = (
+                c for c in case.flow.calls if any(q.index == p.index for q in c.layer.parameters)
+            )
+            name = next((c.name for c in calls if own_part(summary, c).is_zero.any()), p.path)
+            evidence = f"{p.path} is 0, and so is its gradient after all other zeros have moved."
+            return Problem(name, "gradients", "stuck", 0.0, evidence)
     return None

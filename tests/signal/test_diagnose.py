@@ -61,7 +61,7 @@ def test_a_users_loss_gives_exact_statistics():
     [
         ([1, 0.1, 0.1, 0.01, 1], ("layers_6", "activations", "vanishes")),
         ([1, 1e4, 1], ("layers_2", "activations", "explodes")),
-        ([1, 0, 1], ("layers_2", "activations", "dies")),
+        ([1, 0, 0], ("layers_2", "activations", "dies")),
         ([100, 1e37, 1], ("layers_2", "activations", "not finite")),
         ([500, 1e-4, 1], ("layers_0", "gradients", "vanishes")),
     ],
