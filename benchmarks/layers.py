@@ -1,4 +1,4 @@
-"""The cost of `reinit`, `with_init`, `diagnose` and the import."""
+"""The cost of `reinit`, `with_init`, `diagnose`, `calibrate` and the import."""
 
 import functools
 import statistics
@@ -49,19 +49,31 @@ def trace_apply(cls):
     return lambda: jax.eval_shape(lambda v: module.apply(v, X), variables)
 
 
-def diagnose():
-    model, x = NETWORKS["ResNet-50"]
-    x = np.random.default_rng(0).normal(size=(2, *x.shape[1:])).astype("f4")
+def measuring(name):
+    model, x = NETWORKS[name]
+    rng, shape = np.random.default_rng(0), (2, *x.shape[1:])
+    x = (
+        rng.normal(size=shape).astype("f4")
+        if x.dtype.kind == "f"
+        else rng.integers(999, size=shape)
+    )
     variables = jaxinit.init(model, KEY, x)
 
-    def loss(params, x):
-        return model.apply(variables | {"params": params}, x, mutable="batch_stats")[0].sum()
+    def forward(params, x):
+        return model.apply(variables | {"params": params}, x, mutable="batch_stats")[0]
 
-    return compared(
-        "`diagnose` on ResNet-50; one jitted forward and backward pass, cold",
-        cold,
+    once = functools.partial(cold, rounds=1)
+    yield compared(
+        f"`diagnose` on {name}; a jitted forward and backward pass, cold",
+        once,
         lambda: jaxinit.diagnose(model, x, variables=variables),
-        lambda: jax.jit(jax.grad(loss))(variables["params"], x),
+        lambda: jax.jit(jax.grad(lambda *a: (forward(*a) ** 2).sum()))(variables["params"], x),
+    )
+    yield compared(
+        f"`calibrate` on {name}; a jitted forward pass, cold",
+        once,
+        lambda: jaxinit.calibrate(model, x, variables=variables),
+        lambda: jax.jit(lambda *a: forward(*a))(variables["params"], x),
     )
 
 
@@ -84,7 +96,8 @@ def rows():
     label = "Tracing `apply` of 50 layers from `with_init`; plain ones"
     ours, plain = map(trace_apply, (jaxinit.with_init(nn.Dense, "Xavier"), nn.Dense))
     yield compared(label, functools.partial(warm, rounds=41), ours, plain)
-    yield diagnose()
+    for name in ("ResNet-50", "GPT-2 small", "48 layers", "48 layers, scanned"):
+        yield from measuring(name)
     yield importing()
 
 

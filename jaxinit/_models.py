@@ -9,6 +9,7 @@ from jaxinit._init.reinit import reinit
 from jaxinit._init.with_init import with_init
 from jaxinit._parameters.parameter import Parameter
 from jaxinit._rules.rules import Preset, Rule, Scheme, keep, register_scheme
+from jaxinit._signal.calibrate import calibrate
 from jaxinit._signal.diagnose import diagnose
 from jaxinit._signal.problem import Problem
 from jaxinit._signal.report import Report
@@ -16,6 +17,6 @@ from jaxinit._signal.rows import LayerStats
 
 __all__ = [
     "Description", "LayerStats", "Parameter", "Preset", "Problem", "Report", "Rule", "Scheme",
-    "describe", "diagnose", "init", "keep", "plot", "register_layer",
+    "calibrate", "describe", "diagnose", "init", "keep", "plot", "register_layer",
     "register_scheme", "reinit", "schemes", "with_init",
 ]  # fmt: skip

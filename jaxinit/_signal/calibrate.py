@@ -1,0 +1,239 @@
+"""`calibrate`: rescale each layer until its output has a given std on a batch."""
+
+import dataclasses
+import functools
+import logging
+from collections import defaultdict
+from collections.abc import Hashable, Iterable, Mapping, Sequence
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from jaxinit._base.arguments import number
+from jaxinit._base.types import Leaf, Module, PyTree, Shape
+from jaxinit._frameworks import adapter_for
+from jaxinit._frameworks.pytree import Example, Forward
+from jaxinit._init.reading import forward_of
+from jaxinit._parameters.axis_map import Taken
+from jaxinit._parameters.parameter import KERNELS, Parameter
+from jaxinit._parameters.uses import Use
+from jaxinit._sampling.chunks import is_committed
+from jaxinit._signal.statistics import first_entries, is_zero, moments, quickly_jitted, wide
+from jaxinit._signal.tapping import State, Tapping, reachable
+from jaxinit._signal.trace import Trace, traced
+
+logger = logging.getLogger("jaxinit")
+_ROUNDING = 1e-6  # of its mean, by which a constant output may vary
+
+
+def calibrate(
+    model: Module,
+    /,
+    *inputs: object,
+    variables: PyTree = None,
+    forward: Forward | None = None,
+    std: float = 1.0,
+    **kwargs: object,
+) -> PyTree:
+    """Rescale each layer's kernel and bias, in call order, until its output has this std.
+
+    This is LSUV ([Mishkin and Matas, 2016](https://arxiv.org/abs/1511.06422)), in one compiled
+    pass. Each step of a scanned stack gets its own factor. A shared kernel is set at its first use.
+    A zero kernel and an embedding stay as they are. Under a weight norm, its scale changes.
+
+    Args:
+        model: A linen module, an nnx model, or any pytree of weights.
+        *inputs: A batch of real inputs.
+        variables: For linen, its variables.
+        forward: The call to measure, such as `lambda model: jax.vmap(model)(x)`, in place of
+            `inputs`. For linen it gets the variables.
+        std: The std that each layer's output is to have.
+        **kwargs: For the model's call, such as `train=True`.
+
+    Returns:
+        New variables for linen, and otherwise a new model. The arguments do not change.
+
+    Raises:
+        ValueError: If a layer's output is constant or not finite, or cannot be observed.
+
+    Example:
+        >>> import flax.linen as nn
+        >>> net, x = nn.Dense(8), 50 * jax.random.normal(jax.random.key(0), (32, 64))
+        >>> variables = jaxinit.calibrate(net, x, variables=net.init(jax.random.key(1), x))
+        >>> print(f"{net.apply(variables, x).std():.3f}")
+        1.000
+    """
+    if (std := number("std", std)) <= 0:
+        raise ValueError(f"std must be positive, got {std}.")
+    given, example = adapter_for(model).existing(model, variables), Example(inputs, kwargs)
+    forward = forward_of(given, forward, None)
+
+    def call(arrays: dict[int, Leaf], key: Array) -> list[Array]:
+        given.watched(arrays, key, example, forward, lambda _, __, output: output)
+        return []
+
+    trace = traced(given, example, jax.random.key(0), call)
+    sites = _sites(trace)
+    parts = [part for site in sites.values() for part in (*site.kernels, *site.biases)]
+    varying = defaultdict[int, set[int]](set)
+    for part in parts:
+        varying[part.parameter.index].update(part.scanned, part.sliced)
+
+    shapes = {
+        i: tuple(n if axis in kept else 1 for axis, n in enumerate(given.leaves[i].shape))
+        for i, kept in varying.items()
+    }
+    kernels = {part.parameter.index for site in sites.values() for part in site.kernels}
+
+    @jax.jit
+    def run(start: dict[int, Array], arguments: list[Leaf]) -> PyTree:
+        scaling = _Scaling(sites, dict(start.items()), std)
+        scaling.walk(trace.jaxpr, arguments)
+        weights = {i: arguments[trace.positions[i]] for i in start}
+        factors = {i: scaling.state[i] for i in start}
+        corners = {i: first_entries(weights[i], shapes[i]) for i in kernels}
+        return factors, corners
+
+    # A factor of 0 is not set yet. That of a zero kernel must be 1 from the start, but to test
+    # every kernel in full would cost more than the pass.
+    start = {i: np.zeros(shape, np.float32) for i, shape in shapes.items()}
+    factors, corners = run(start, trace.arguments)
+    for i in (i for i, corner in jax.device_get(corners).items() if not corner.all()):
+        start[i] = np.asarray(is_zero(given.leaves[i], kept=tuple(varying[i])), np.float32)
+    if any(factor.any() for factor in start.values()):
+        factors, _ = run(start, trace.arguments)
+    _check(sites.values(), factors := jax.device_get(factors))
+    changed = {i: _rescaled(given.leaves[i], factor) for i, factor in factors.items()}
+    placed = {i: given.leaves[i].sharding for i in changed if is_committed(given.leaves[i])}
+    return given.rebuilt(changed | {i: jax.device_put(changed[i], s) for i, s in placed.items()})
+
+
+class _Part(NamedTuple):
+    """The part of a parameter that one use reads.
+
+    Attributes:
+        scanned: For each axis that a scan steps along, which of the scans around it that is.
+        sliced: The range on each axis of which it reads a fixed part.
+    """
+
+    parameter: Parameter
+    scanned: dict[int, int]
+    sliced: dict[int, slice]
+
+    def at(self, steps: Sequence[Array | slice]) -> tuple[Array | slice, ...]:
+        axes = range(len(self.parameter.shape))
+        whole = slice(None)
+        return tuple(
+            steps[self.scanned[a]] if a in self.scanned else self.sliced.get(a, whole) for a in axes
+        )
+
+
+@dataclasses.dataclass
+class _Site:
+    """One product. It has several kernels if they were joined for it."""
+
+    kernels: list[_Part] = dataclasses.field(default_factory=list)
+    biases: list[_Part] = dataclasses.field(default_factory=list)
+
+
+def _part(use: Use, p: Parameter, loops: Shape) -> _Part:
+    scanned: dict[int, int] = {}
+    whole = [(how, f) for how, f in use.axes.taken if f.axis >= 0 and f.size == p.shape[f.axis]]
+    for factor in (factor for how, factor in whole if how is Taken.SCANNED):
+        later = range(max(scanned.values(), default=-1) + 1, len(loops))
+        if fitting := [i for i in later if loops[i] == factor.size]:
+            scanned[factor.axis] = fitting[0]
+    # Only a slice of a stored axis itself can be told apart from the rest.
+    plain = {(f.axis, 1) for how, f in whole if how is Taken.SLICED}
+    plain |= {(f.axis, f.size) for own in use.axes.factors for f in own if f.step == 1}
+    cuts = [axis for axis, _, _ in use.axes.slices]
+    sliced = {
+        axis: slice(start, start + size)
+        for axis, start, size in use.axes.slices
+        if (axis, size) in plain and cuts.count(axis) == 1
+    }
+    return _Part(p, scanned, sliced)
+
+
+def _sites(trace: Trace) -> dict[int, _Site]:
+    """Each layer with a kernel of its own, by the `id` of the equation that gives its output."""
+    by_index = {p.index: p for p in trace.parameters}
+    around = {id(equation): loops for equation, loops in reachable(trace.jaxpr.eqns)}
+    scales = {use.kernel: use for use in trace.uses if use.kind == "weight_norm"}
+    sites, left = (
+        defaultdict[int, _Site](_Site),
+        {p.path for p in trace.parameters if p.is_unread_matrix},
+    )
+    for use in trace.uses:
+        p = by_index[use.index]
+        if use.layout.role != "kernel" or p.role not in KERNELS:
+            continue
+        if use.is_normalized and use not in scales:
+            left.add(p.path)
+            continue
+        if (where := id((use.bias or use).equation)) not in around:
+            raise ValueError(
+                f"calibrate cannot observe {p}: it is used inside cond, while_loop, shard_map or "
+                "a custom derivative. Pass a forward= that calls it directly."
+            )
+        for parts, each in (
+            (sites[where].kernels, scales.get(use, use)),
+            (sites[where].biases, use.bias),
+        ):
+            parts += [_part(each, by_index[each.index], around[where])] if each else []
+    if not sites:
+        raise ValueError("calibrate found no layer with a kernel that the call uses.")
+    if left:
+        logger.warning("calibrate leaves these unread or normalized weights: %r", sorted(left))
+    return dict(sites)
+
+
+class _Scaling(Tapping[_Site]):
+    """Corrects each layer's output before the next reads it. The state holds the factors."""
+
+    def __init__(self, sites: Mapping[int, _Site], factors: State, std: float) -> None:
+        super().__init__(sites, factors)
+        self._std = std
+
+    def entries(self, site: _Site) -> Iterable[Hashable]:
+        return [part.parameter.index for part in (*site.kernels, *site.biases)]
+
+    def tap(self, site: _Site, value: Array) -> Array:
+        known = (self.state[k.parameter.index][k.at(self.steps)].min() for k in site.kernels)
+        factor = _factor(value, functools.reduce(jnp.minimum, known), self._std)
+        for part in (*site.kernels, *site.biases):
+            old = self.state[part.parameter.index]
+            is_whole = old.size == 1
+            new = factor.reshape(old.shape) if is_whole else old.at[part.at(self.steps)].set(factor)
+            self.state[part.parameter.index] = new
+        return _corrected(value, factor)
+
+
+def _check(sites: Iterable[_Site], factors: Mapping[int, np.ndarray]) -> None:
+    for part in (part for site in sites for part in site.kernels):
+        own = factors[part.parameter.index][part.at([slice(None)] * len(part.parameter.shape) * 4)]
+        if not (np.isfinite(own) & (own > 0)).all():
+            how = "constant" if (own == 0).any() else "not finite"
+            raise ValueError(
+                f"The output of {part.parameter} is {how} on this batch, so no factor gives it a "
+                "std. jaxinit.diagnose shows where the signal fails."
+            )
+
+
+def _times(x: Array, factor: Array) -> Array:
+    wider = x if x.dtype.itemsize > 2 else wide(x)
+    return (wider * jnp.where(factor == 0, 1, factor).astype(wider.dtype)).astype(x.dtype)
+
+
+_corrected, _rescaled = jax.jit(_times), quickly_jitted()(_times)
+
+
+@jax.jit
+def _factor(value: Array, known: Array, wanted: float) -> Array:
+    """The known factor, or the one that gives this std: 0 for a constant, NaN if not finite."""
+    mean, std = moments(value)
+    new = jnp.where(std <= _ROUNDING * abs(mean), 0, wanted / std)
+    return jnp.where(known != 0, known, jnp.where(jnp.isfinite(std), new, np.nan))
