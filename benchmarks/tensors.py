@@ -1,13 +1,14 @@
 """One large tensor, beside JAX, PyTorch and the cost of writing a constant."""
 
 import functools
+import statistics
 
 import jax
 import jax.numpy as jnp
 from torch.nn import init as torch_init
 
 import jaxinit
-from benchmarks.timing import ON_GPU, cold, in_torch, ms, table, times, warm
+from benchmarks.timing import ON_GPU, cold, in_torch, ms, seconds, table, times, warm
 
 SHAPE = (16384, 16384) if ON_GPU else (4096, 4096)
 KEY = jax.random.key(0)
@@ -40,6 +41,17 @@ def elementwise(name, dtype):
     )  # fmt: skip
 
 
+def new_shape(shape):
+    """The first call on a shape, after a call on another."""
+    inits = jaxinit.lecun_normal(), jax.nn.initializers.lecun_normal()
+    shapes = [(shape[0] + i, *shape[1:]) for i in range(6)]
+    ours, theirs = (
+        statistics.median([seconds(functools.partial(init, KEY, each)) for each in shapes][1:])
+        for init in inits
+    )
+    return "×".join(map(str, shape)), ms(ours), ms(theirs), times(theirs, ours)
+
+
 def philox():
     init, key = jaxinit.truncated_normal(), jax.random.key(0, impl="philox4x32")
     theirs = in_jit(jax.nn.initializers.truncated_normal(), SHAPE, "float32")
@@ -50,7 +62,7 @@ def philox():
 def orthogonal(shape):
     ours, theirs = jaxinit.orthogonal(), in_jit(jax.nn.initializers.orthogonal(), shape, "float32")
     calls = [lambda: ours(KEY, shape), lambda: theirs(KEY)]
-    # Not in turns: each library's idle threads keep spinning, and would slow the next one.
+    # Apart: each library's idle threads keep spinning, and would slow the next one.
     mine, jax_time, torch_time = (
         warm(call)[0] for call in (*calls, in_torch(torch_init.orthogonal_, shape, "float32"))
     )
@@ -83,6 +95,10 @@ def main():
         ),
         (elementwise(name, dtype) for dtype in ("float32", "bfloat16") for name in PEERS),
     )  # fmt: skip
+    shapes = [(64, 64), (3, 3, 64, 128), (990, 1000)]
+    table(
+        "A first call on a new shape", ("Shape", "ms", "JAX ms", "Speed-up"), map(new_shape, shapes)
+    )
     header = "ms", "Speed-up on JAX's default key", "On JAX with the same key"
     table("Truncated normal with a Philox key", header, philox())
     header = "Shape", "ms", "Speed-up on JAX", "On PyTorch", "First call ms, ours / JAX"
