@@ -35,7 +35,7 @@ class Layout:
         fan_in: The fan-in, where the axes do not give it.
         fan_out: The fan-out of one gate, likewise.
 
-    Example:
+    Examples:
         >>> jaxinit.Layout("kernel", in_axis=1, out_axis=0).resolved((8, 4, 3)).fan_in
         12
     """

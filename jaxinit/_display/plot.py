@@ -45,7 +45,7 @@ def plot(
     Returns:
         The matplotlib figure.
 
-    Example:
+    Examples:
         >>> figure = jaxinit.plot([jaxinit.he_normal(), jaxinit.he_uniform()], (100, 100))
         >>> figure.axes[0].get_ylabel()
         'density'

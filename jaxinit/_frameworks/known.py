@@ -50,11 +50,14 @@ def register_layer(layer: type, kind: str) -> Callable[[_Reader], _Reader]:
         layer: The class.
         kind: A kind that presets know, such as "dense", or a new one for your own rules.
 
+    Returns:
+        A decorator for the function.
+
     Raises:
         TypeError: If models never show such a class to jaxinit.
         ValueError: If the kind looks like a misspelling of a known one.
 
-    Example:
+    Examples:
         >>> import flax.linen as nn
         >>> class OutputsFirst(nn.Module):
         ...     @nn.compact

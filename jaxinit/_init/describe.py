@@ -21,7 +21,7 @@ _COLUMNS = ("path", "layer", "role", "shape", "dtype", "fan_in", "fan_out", "ini
 class Description(Sequence[Parameter]):
     """A model's `Parameter`s, by position or by path. It prints as a table.
 
-    Example:
+    Examples:
         >>> import flax.linen as nn
         >>> jaxinit.describe(nn.Dense(4), jnp.ones(3))["kernel"].fan_in
         3
@@ -62,7 +62,7 @@ class Description(Sequence[Parameter]):
             A pytree like linen's `"params"`, like nnx's `Param` state, or like any other model with
             None for what is no parameter.
 
-        Example:
+        Examples:
             >>> import flax.linen as nn
             >>> jaxinit.describe(nn.Dense(4), jnp.ones(3)).tree(lambda p: p.role == "kernel")
             {'kernel': True, 'bias': False}
@@ -100,15 +100,18 @@ def describe(
 
     Args:
         model: A linen module, a model that holds its arrays, or a function from a key to one.
-        inputs: Example inputs for its call, or the function's arguments,
+        *inputs: Example inputs for its call, or the function's arguments,
             which may be `jax.ShapeDtypeStruct`s.
         scheme: A scheme to check and show.
         forward: A call that shows how the parameters are used, such as `lambda model: model(x)`.
             For linen it gets the variables, and the example input serves without it.
         stack_axis: The axis of a stack of layers, where the shapes leave it open.
-        kwargs: Keywords for that call.
+        **kwargs: Keywords for that call.
 
-    Example:
+    Returns:
+        A `Description`, with one `Parameter` for each.
+
+    Examples:
         >>> import flax.linen as nn
         >>> jaxinit.describe(nn.ConvTranspose(16, (4, 4), (2, 2)), jnp.ones((1, 8, 8, 32)))
         path    layer           role    shape           dtype    fan_in  fan_out  initializer

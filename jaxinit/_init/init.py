@@ -41,24 +41,24 @@ def init(
     stack_axis: Axes | None = None,
     **kwargs: object,
 ) -> PyTree:
-    """Initialize a whole model, compiling one small program for each distinct parameter.
+    """Initialize a whole model as its own code would, with little wait for the compiler.
 
     Args:
         model: A linen module, or a function from a key to an nnx model or to any pytree.
         key: A key, or for linen a dict of keys.
-        inputs: Example inputs, which may be `jax.ShapeDtypeStruct`s.
+        *inputs: Example inputs, which may be `jax.ShapeDtypeStruct`s.
         scheme: What to draw differently from the model's own initializers, as in `reinit`.
         forward: A call that shows how the parameters are used, such as `lambda model: model(x)`.
             For linen it gets the variables, and the example input serves without it.
         out_shardings: A sharding, or a pytree prefix of the result (for nnx, of its state). It
             overrides the model's own annotations.
         stack_axis: The axis of a stack of layers, where the shapes leave it open.
-        kwargs: For `module.init` or the function, such as `method=` or `train=False`.
+        **kwargs: For `module.init` or the function, such as `method=` or `train=False`.
 
     Returns:
         What `module.init(key, *inputs)` or `model(key, *inputs)` returns, to rounding.
 
-    Example:
+    Examples:
         >>> import flax.linen as nn
         >>> variables = jaxinit.init(nn.Dense(4), jax.random.key(0), jnp.ones(3), scheme="Xavier")
         >>> variables["params"]["kernel"].shape

@@ -42,18 +42,18 @@ def reinit(
     Args:
         model: A linen module, an nnx or Equinox model, or any pytree of parameters.
         key: A key.
-        inputs: Example inputs for its call, which may be `jax.ShapeDtypeStruct`s.
+        *inputs: Example inputs for its call, which may be `jax.ShapeDtypeStruct`s.
         scheme: A name, a `Rule`, a preset, or a list of these, in which the first match wins.
         variables: For linen, the variables to start from.
         forward: A call that shows how the parameters are used, such as `lambda model: model(x)`.
             For linen it gets the variables, and the example input serves without it.
         stack_axis: The axis of a stack of layers, where the shapes leave it open.
-        kwargs: Keywords for its call.
+        **kwargs: Keywords for its call.
 
     Returns:
         New variables for linen, or else a new model.
 
-    Example:
+    Examples:
         >>> import flax.linen as nn
         >>> layer, key, x = nn.Dense(2), jax.random.key(0), jnp.ones(3)
         >>> rule = jaxinit.Rule(jaxinit.ones, role="bias")

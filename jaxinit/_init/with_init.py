@@ -30,7 +30,10 @@ def with_init(layer: _Layer, scheme: Scheme) -> _Layer:
         layer: The class.
         scheme: A name such as BigDL's "Xavier", a `Rule`, a preset, or a list of these.
 
-    Example:
+    Returns:
+        A subclass of the layer.
+
+    Examples:
         >>> import flax.linen as nn
         >>> PReLU = jaxinit.with_init(nn.PReLU, "Default")
         >>> float(PReLU().init(jax.random.key(0), jnp.ones(3))["params"]["negative_slope"])

@@ -82,7 +82,7 @@ class NamedInitializer:
     what it draws, pickles, prints as the call that made it, and is jit-compiled when called
     directly. It meets `Initializer`, which is JAX's protocol.
 
-    Example:
+    Examples:
         >>> init = jaxinit.trunc_normal(std=0.02)
         >>> init(jax.random.key(0), (3, 4), "bfloat16").dtype
         dtype(bfloat16)

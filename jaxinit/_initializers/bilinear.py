@@ -132,11 +132,14 @@ def bilinear(
         out_axis: That of the output channels: −2 with `transpose_kernel=True`.
         dtype: The dtype for calls that name none.
 
-    Example:
+    Returns:
+        An initializer, `(key, shape, dtype=None) -> array`.
+
+    Examples:
         >>> jaxinit.bilinear()(jax.random.key(0), (4, 1, 1)).ravel().tolist()
         [0.25, 0.75, 0.75, 0.25]
 
-    Reference: Long et al., 2015, "Fully Convolutional Networks for Semantic Segmentation".
+    Reference: [Long et al., 2015](https://arxiv.org/abs/1411.4038).
     """
     channels = one_axis("in_axis", in_axis), one_axis("out_axis", out_axis)
     strides = None if stride is None else integers("stride", stride, 1)
@@ -154,7 +157,10 @@ def bilinear_upsampling(factor: int | Sequence[int], ndim: int = _TWO_AXES) -> d
         factor: One factor, or one for each spatial axis.
         ndim: The number of spatial axes, if there is one factor.
 
-    Example:
+    Returns:
+        The keywords for a `ConvTranspose`.
+
+    Examples:
         >>> import flax.linen as nn
         >>> layer = nn.ConvTranspose(1, **jaxinit.bilinear_upsampling(2, ndim=1))
         >>> x = jnp.array([[0.0], [4.0], [8.0]])
@@ -187,7 +193,10 @@ def bilinear_filler(*, mirror: bool = False, dtype: DTypeLike | None = None) -> 
             its output without that setting.
         dtype: The dtype for calls that name none.
 
-    Example:
+    Returns:
+        An initializer, `(key, shape, dtype=None) -> array`.
+
+    Examples:
         >>> (jaxinit.bilinear_filler()(jax.random.key(0), (3, 3, 1, 1))[..., 0, 0] * 16).tolist()
         [[1.0, 3.0, 3.0], [3.0, 9.0, 9.0], [3.0, 9.0, 9.0]]
     """

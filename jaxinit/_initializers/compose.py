@@ -162,7 +162,10 @@ def blocks(
         axis: The axis along which the blocks lie. Under a rule, that of the layer's outputs.
         sizes: Unequal blocks' sizes, or their proportions, as in grouped-query attention.
 
-    Example:
+    Returns:
+        An initializer, `(key, shape, dtype=None) -> array`.
+
+    Examples:
         >>> forget_bias = jaxinit.blocks(["zeros", "ones", "zeros", "zeros"])
         >>> forget_bias(jax.random.key(0), (4,)).tolist()
         [0.0, 1.0, 0.0, 0.0]
@@ -198,7 +201,10 @@ def scaled(init: InitializerLike, factor: ArrayLike) -> NamedInitializer:
         init: Any JAX initializer.
         factor: The multiplier.
 
-    Example:
+    Returns:
+        An initializer, `(key, shape, dtype=None) -> array`.
+
+    Examples:
         >>> jaxinit.scaled(jaxinit.ones, 0.5)(jax.random.key(0), (2,)).tolist()
         [0.5, 0.5]
     """

@@ -81,7 +81,10 @@ def constant(
         value: A number, or an array that broadcasts to the shape.
         dtype: The dtype for calls that name none. It may be an integer type.
 
-    Example:
+    Returns:
+        An initializer, `(key, shape, dtype=None) -> array`.
+
+    Examples:
         >>> jaxinit.constant([1, 2])(jax.random.key(0), (2, 2)).tolist()
         [[1.0, 2.0], [1.0, 2.0]]
     """
@@ -93,10 +96,15 @@ def constant(
 
 @register("zeros", "zeros_init")
 def zeros_init() -> NamedInitializer:
-    """Return `zeros`, as Flax's function of this name does.
+    """Fill with zeros, in any dtype.
 
-    Example:
-        >>> jaxinit.zeros_init()(jax.random.key(0), (2,)).tolist()
+    `zeros` is the initializer itself. `zeros_init()` returns it, as in Flax.
+
+    Returns:
+        An initializer, `(key, shape, dtype=None) -> array`.
+
+    Examples:
+        >>> jaxinit.zeros(jax.random.key(0), (2,)).tolist()
         [0.0, 0.0]
     """
     return NamedInitializer(Constant(0.0))
@@ -104,9 +112,14 @@ def zeros_init() -> NamedInitializer:
 
 @register("ones", "ones_init")
 def ones_init() -> NamedInitializer:
-    """Return `ones`, as Flax's function of this name does.
+    """Fill with ones, in any dtype.
 
-    Example:
+    `ones` is the initializer itself. `ones_init()` returns it, as in Flax.
+
+    Returns:
+        An initializer, `(key, shape, dtype=None) -> array`.
+
+    Examples:
         >>> jaxinit.ones_init() == jaxinit.ones
         True
     """
@@ -114,4 +127,6 @@ def ones_init() -> NamedInitializer:
 
 
 zeros = zeros_init()
+"""The initializer that `zeros_init` returns."""
 ones = ones_init()
+"""The initializer that `ones_init` returns."""

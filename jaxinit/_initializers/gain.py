@@ -36,7 +36,10 @@ def gain(
         negative_slope: The slope of "leaky_relu", 0.01 unless given.
         convention: "variance", or "pytorch" for the table of `torch.nn.init.calculate_gain`.
 
-    Example:
+    Returns:
+        The gain.
+
+    Examples:
         >>> round(jaxinit.gain("gelu"), 4), jaxinit.gain("tanh", convention="pytorch") == 5 / 3
         (1.5335, True)
     """

@@ -107,12 +107,15 @@ def icnr(
             knows a `ConvTranspose`.
         dtype: The dtype for calls that name none.
 
-    Example:
+    Returns:
+        An initializer, `(key, shape, dtype=None) -> array`.
+
+    Examples:
         >>> w = jaxinit.icnr(2, jaxinit.he_normal())(jax.random.key(0), (3, 3, 8, 12))
         >>> bool((w[..., 0] == w[..., 3]).all())
         True
 
-    Reference: Aitken et al., 2017, "Checkerboard artifact free sub-pixel convolution".
+    Reference: [Aitken et al., 2017](https://arxiv.org/abs/1707.02937).
     """
     base = as_initializer("base", base)
     layout = None if layout is None else literal("layout", layout, IcnrLayout)

@@ -104,7 +104,10 @@ def identity(gain: ArrayLike = 1.0, *, dtype: DTypeLike | None = None) -> NamedI
         gain: The value on the diagonal.
         dtype: The dtype for calls that name none.
 
-    Example:
+    Returns:
+        An initializer, `(key, shape, dtype=None) -> array`.
+
+    Examples:
         >>> jaxinit.identity(2)(jax.random.key(0), (2, 3)).tolist()
         [[2.0, 0.0, 0.0], [0.0, 2.0, 0.0]]
     """
@@ -119,7 +122,10 @@ def dirac(groups: int = _ONE_GROUP, *, dtype: DTypeLike | None = None) -> NamedI
         groups: The layer's `feature_group_count`. A rule knows it.
         dtype: The dtype for calls that name none.
 
-    Example:
+    Returns:
+        An initializer, `(key, shape, dtype=None) -> array`.
+
+    Examples:
         >>> jaxinit.dirac()(jax.random.key(0), (3, 1, 1)).ravel().tolist()
         [0.0, 1.0, 0.0]
     """

@@ -51,13 +51,25 @@ def xavier_uniform(
 ) -> NamedInitializer:  # fmt: skip
     """Draw uniformly with std gain / √fan_avg: `variance_scaling` with scale 1.
 
-    The gain is 1 unless given as a number or an activation. See `variance_scaling` for the rest.
+    Args:
+        in_axis: The axis or axes of the inputs.
+        out_axis: Those of the outputs.
+        batch_axis: Those to leave out. Any other axis counts as a receptive field.
+        dtype: The dtype for calls that name none.
+        gain: A number, or an activation or its name. Left out, it is 1.
+        mode: The fan: "fan_in", "fan_out", their mean "fan_avg", or "fan_geo_avg".
+        distribution: "truncated_normal", "normal" or "uniform".
+        fan_in: The fan-in, in place of the shape's.
+        fan_out: The fan-out, likewise.
 
-    Example:
+    Returns:
+        An initializer, `(key, shape, dtype=None) -> array`.
+
+    Examples:
         >>> print(f"{jaxinit.xavier_uniform()(jax.random.key(0), (400, 400)).std():.3f}")
         0.050
 
-    Reference: Glorot and Bengio, AISTATS 2010.
+    Reference: [Glorot and Bengio, 2010](https://proceedings.mlr.press/v9/glorot10a.html).
     """
     arguments = mode, distribution, in_axis, out_axis, batch_axis, dtype
     return _with_gain(1, gain, *arguments, fan_in=fan_in, fan_out=fan_out)
@@ -72,13 +84,25 @@ def xavier_normal(
 ) -> NamedInitializer:  # fmt: skip
     """Draw from a truncated normal with std gain / √fan_avg: `variance_scaling` with scale 1.
 
-    The gain is 1 unless given as a number or an activation. See `variance_scaling` for the rest.
+    Args:
+        in_axis: The axis or axes of the inputs.
+        out_axis: Those of the outputs.
+        batch_axis: Those to leave out. Any other axis counts as a receptive field.
+        dtype: The dtype for calls that name none.
+        gain: A number, or an activation or its name. Left out, it is 1.
+        mode: The fan: "fan_in", "fan_out", their mean "fan_avg", or "fan_geo_avg".
+        distribution: "truncated_normal", "normal" or "uniform".
+        fan_in: The fan-in, in place of the shape's.
+        fan_out: The fan-out, likewise.
 
-    Example:
+    Returns:
+        An initializer, `(key, shape, dtype=None) -> array`.
+
+    Examples:
         >>> print(f"{jaxinit.xavier_normal()(jax.random.key(0), (400, 400)).std():.3f}")
         0.050
 
-    Reference: Glorot and Bengio, AISTATS 2010.
+    Reference: [Glorot and Bengio, 2010](https://proceedings.mlr.press/v9/glorot10a.html).
     """
     arguments = mode, distribution, in_axis, out_axis, batch_axis, dtype
     return _with_gain(1, gain, *arguments, fan_in=fan_in, fan_out=fan_out)
@@ -93,13 +117,25 @@ def he_uniform(
 ) -> NamedInitializer:  # fmt: skip
     """Draw uniformly with std gain / √fan_in: `variance_scaling` with scale 2.
 
-    The gain is √2 unless given as a number or an activation. See `variance_scaling` for the rest.
+    Args:
+        in_axis: The axis or axes of the inputs.
+        out_axis: Those of the outputs.
+        batch_axis: Those to leave out. Any other axis counts as a receptive field.
+        dtype: The dtype for calls that name none.
+        gain: A number, or an activation or its name. Left out, it is √2.
+        mode: The fan: "fan_in", "fan_out", their mean "fan_avg", or "fan_geo_avg".
+        distribution: "truncated_normal", "normal" or "uniform".
+        fan_in: The fan-in, in place of the shape's.
+        fan_out: The fan-out, likewise.
 
-    Example:
+    Returns:
+        An initializer, `(key, shape, dtype=None) -> array`.
+
+    Examples:
         >>> print(f"{jaxinit.he_uniform()(jax.random.key(0), (400, 400)).std():.3f}")
         0.071
 
-    Reference: He et al., 2015, "Delving Deep into Rectifiers".
+    Reference: [He et al., 2015](https://arxiv.org/abs/1502.01852).
     """
     arguments = mode, distribution, in_axis, out_axis, batch_axis, dtype
     return _with_gain(2, gain, *arguments, fan_in=fan_in, fan_out=fan_out)
@@ -114,13 +150,25 @@ def he_normal(
 ) -> NamedInitializer:  # fmt: skip
     """Draw from a truncated normal with std gain / √fan_in: `variance_scaling` with scale 2.
 
-    The gain is √2 unless given as a number or an activation. See `variance_scaling` for the rest.
+    Args:
+        in_axis: The axis or axes of the inputs.
+        out_axis: Those of the outputs.
+        batch_axis: Those to leave out. Any other axis counts as a receptive field.
+        dtype: The dtype for calls that name none.
+        gain: A number, or an activation or its name. Left out, it is √2.
+        mode: The fan: "fan_in", "fan_out", their mean "fan_avg", or "fan_geo_avg".
+        distribution: "truncated_normal", "normal" or "uniform".
+        fan_in: The fan-in, in place of the shape's.
+        fan_out: The fan-out, likewise.
 
-    Example:
+    Returns:
+        An initializer, `(key, shape, dtype=None) -> array`.
+
+    Examples:
         >>> print(f"{jaxinit.he_normal()(jax.random.key(0), (400, 400)).std():.3f}")
         0.071
 
-    Reference: He et al., 2015, "Delving Deep into Rectifiers".
+    Reference: [He et al., 2015](https://arxiv.org/abs/1502.01852).
     """
     arguments = mode, distribution, in_axis, out_axis, batch_axis, dtype
     return _with_gain(2, gain, *arguments, fan_in=fan_in, fan_out=fan_out)
@@ -135,13 +183,25 @@ def lecun_uniform(
 ) -> NamedInitializer:  # fmt: skip
     """Draw uniformly with std gain / √fan_in: `variance_scaling` with scale 1.
 
-    The gain is 1 unless given as a number or an activation. See `variance_scaling` for the rest.
+    Args:
+        in_axis: The axis or axes of the inputs.
+        out_axis: Those of the outputs.
+        batch_axis: Those to leave out. Any other axis counts as a receptive field.
+        dtype: The dtype for calls that name none.
+        gain: A number, or an activation or its name. Left out, it is 1.
+        mode: The fan: "fan_in", "fan_out", their mean "fan_avg", or "fan_geo_avg".
+        distribution: "truncated_normal", "normal" or "uniform".
+        fan_in: The fan-in, in place of the shape's.
+        fan_out: The fan-out, likewise.
 
-    Example:
+    Returns:
+        An initializer, `(key, shape, dtype=None) -> array`.
+
+    Examples:
         >>> print(f"{jaxinit.lecun_uniform()(jax.random.key(0), (400, 400)).std():.3f}")
         0.050
 
-    Reference: LeCun et al., 1998, "Efficient BackProp".
+    Reference: [LeCun et al., 1998](https://doi.org/10.1007/3-540-49430-8_2).
     """
     arguments = mode, distribution, in_axis, out_axis, batch_axis, dtype
     return _with_gain(1, gain, *arguments, fan_in=fan_in, fan_out=fan_out)
@@ -156,19 +216,35 @@ def lecun_normal(
 ) -> NamedInitializer:  # fmt: skip
     """Draw from a truncated normal with std gain / √fan_in: `variance_scaling` with scale 1.
 
-    The gain is 1 unless given as a number or an activation. See `variance_scaling` for the rest.
+    Args:
+        in_axis: The axis or axes of the inputs.
+        out_axis: Those of the outputs.
+        batch_axis: Those to leave out. Any other axis counts as a receptive field.
+        dtype: The dtype for calls that name none.
+        gain: A number, or an activation or its name. Left out, it is 1.
+        mode: The fan: "fan_in", "fan_out", their mean "fan_avg", or "fan_geo_avg".
+        distribution: "truncated_normal", "normal" or "uniform".
+        fan_in: The fan-in, in place of the shape's.
+        fan_out: The fan-out, likewise.
 
-    Example:
+    Returns:
+        An initializer, `(key, shape, dtype=None) -> array`.
+
+    Examples:
         >>> print(f"{jaxinit.lecun_normal()(jax.random.key(0), (400, 400)).std():.3f}")
         0.050
 
-    Reference: LeCun et al., 1998, "Efficient BackProp".
+    Reference: [LeCun et al., 1998](https://doi.org/10.1007/3-540-49430-8_2).
     """
     arguments = mode, distribution, in_axis, out_axis, batch_axis, dtype
     return _with_gain(1, gain, *arguments, fan_in=fan_in, fan_out=fan_out)
 
 
 glorot_uniform = _synonym("glorot_uniform", xavier_uniform)
+"""Another name for `xavier_uniform`."""
 glorot_normal = _synonym("glorot_normal", xavier_normal)
+"""Another name for `xavier_normal`."""
 kaiming_uniform = _synonym("kaiming_uniform", he_uniform)
+"""Another name for `he_uniform`."""
 kaiming_normal = _synonym("kaiming_normal", he_normal)
+"""Another name for `he_normal`."""

@@ -34,7 +34,10 @@ def normal(
         dtype: The dtype for calls that name none. It may be complex.
         mean: The mean.
 
-    Example:
+    Returns:
+        An initializer, `(key, shape, dtype=None) -> array`.
+
+    Examples:
         >>> w = jaxinit.normal(0.02, mean=1)(jax.random.key(0), (300, 300))
         >>> print(f"{w.mean():.3f} {w.std():.3f}")
         1.000 0.020
@@ -71,12 +74,15 @@ def trunc_normal(
             be in σ and hold the mean.
         dtype: The dtype for calls that name none.
 
-    Example:
+    Returns:
+        An initializer, `(key, shape, dtype=None) -> array`.
+
+    Examples:
         >>> w = jaxinit.trunc_normal(std=0.02)(jax.random.key(0), (768, 768))
         >>> print(f"{w.std():.4f} {abs(w).max():.4f}")
         0.0176 0.0400
 
-    Reference: Dosovitskiy et al., 2021, "An Image is Worth 16x16 Words".
+    Reference: [Dosovitskiy et al., 2021](https://arxiv.org/abs/2010.11929).
     """
     mean, std = number("mean", mean), non_negative("std", std)
     a, b = _window(a=a, b=b)
@@ -115,7 +121,10 @@ def truncated_normal(
         lower: The lower bound, in standard deviations.
         upper: The upper bound, in standard deviations.
 
-    Example:
+    Returns:
+        An initializer, `(key, shape, dtype=None) -> array`.
+
+    Examples:
         >>> jaxinit.truncated_normal(0.02) == jaxinit.trunc_normal(std=0.02)
         True
     """

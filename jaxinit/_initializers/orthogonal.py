@@ -113,13 +113,15 @@ def orthogonal(
         gain: `scale` under its other name: a number, or an activation for `jaxinit.gain`.
         batch_axis: The axis or axes along which independent matrices lie, as experts do.
 
-    Example:
+    Returns:
+        An initializer, `(key, shape, dtype=None) -> array`.
+
+    Examples:
         >>> q = jaxinit.orthogonal()(jax.random.key(0), (5, 3))
         >>> bool(jnp.allclose((q[:, :, None] * q[:, None]).sum(0), jnp.eye(3), atol=1e-5))
         True
 
-    Reference: Saxe et al., 2014, "Exact solutions to the nonlinear dynamics of learning in deep
-    linear neural networks".
+    Reference: [Saxe et al., 2014](https://arxiv.org/abs/1312.6120).
     """
     if gain is not None and violated(lambda s: s != 1, number("scale", scale)):
         raise ValueError(f"orthogonal takes scale or gain, got scale={scale} and gain={gain!r}.")
@@ -138,12 +140,15 @@ def delta_orthogonal(
         column_axis: As in JAX, where it does not change the distribution either.
         dtype: The dtype for calls that name none. It may be complex.
 
-    Example:
+    Returns:
+        An initializer, `(key, shape, dtype=None) -> array`.
+
+    Examples:
         >>> w = jaxinit.delta_orthogonal()(jax.random.key(0), (3, 4, 4))
         >>> [round(float(x)) for x in (w**2).sum((1, 2))]
         [0, 4, 0]
 
-    Reference: Xiao et al., 2018, "Dynamical Isometry and a Mean Field Theory of CNNs".
+    Reference: [Xiao et al., 2018](https://arxiv.org/abs/1806.05393).
     """
     return _make(DeltaOrthogonal, scale, column_axis, dtype)
 

@@ -30,9 +30,12 @@ def register(
 
     Args:
         name: Its name for `get`. Letter case, `-` and `_` are ignored.
-        aliases: Other names for it.
+        *aliases: Other names for it.
 
-    Example:
+    Returns:
+        A decorator for the factory.
+
+    Examples:
         >>> @jaxinit.register("signs")
         ... def signs(size=1.0):
         ...     return lambda key, shape, dtype: size * jax.random.rademacher(key, shape, dtype)
@@ -75,7 +78,10 @@ def _own(option: object) -> object:
 def names() -> list[str]:
     """Return every name that `get` knows, sorted.
 
-    Example:
+    Returns:
+        A list of names.
+
+    Examples:
         >>> "trunc_normal" in jaxinit.names()
         True
     """
@@ -87,9 +93,12 @@ def get(name: str | Mapping[str, Any], /, **options: object) -> NamedInitializer
 
     Args:
         name: A registered name, in any letter case, or a dict `{"name": ..., **options}`.
-        options: The factory's arguments. They may be as YAML delivers them, and win over a dict's.
+        **options: The factory's arguments. They may be text, as from YAML, and win over a dict's.
 
-    Example:
+    Returns:
+        The initializer.
+
+    Examples:
         >>> jaxinit.get("Xavier") == jaxinit.xavier_uniform()
         True
         >>> jaxinit.get({"name": "normal", "stddev": "2e-2"})

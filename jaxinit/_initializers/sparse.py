@@ -62,11 +62,14 @@ def sparse(
         stddev: The standard deviation of the other weights.
         dtype: The dtype for calls that name none.
 
-    Example:
+    Returns:
+        An initializer, `(key, shape, dtype=None) -> array`.
+
+    Examples:
         >>> (jaxinit.sparse(0.75)(jax.random.key(0), (3, 8)) == 0).sum(1).tolist()
         [6, 6, 6]
 
-    Reference: Martens, 2010, "Deep learning via Hessian-free optimization".
+    Reference: [Martens, 2010](https://icml.cc/Conferences/2010/papers/458.pdf).
     """
     sparsity = number("sparsity", sparsity)
     if not isinstance(sparsity, float) or not 0 <= sparsity <= 1:

@@ -86,7 +86,10 @@ def log_uniform(
         maxval: The upper bound.
         dtype: The dtype for calls that name none.
 
-    Example:
+    Returns:
+        An initializer, `(key, shape, dtype=None) -> array`.
+
+    Examples:
         >>> w = jaxinit.log_uniform(1e-3, 1e-1)(jax.random.key(0), (10_000,))
         >>> print(f"{jnp.median(w):.3f}")
         0.010
@@ -117,7 +120,10 @@ def uniform(
         minval: The lower bound, 0 unless given. It needs `maxval`.
         maxval: The upper bound, in place of `scale`.
 
-    Example:
+    Returns:
+        An initializer, `(key, shape, dtype=None) -> array`.
+
+    Examples:
         >>> w = jaxinit.uniform(minval=10, maxval=11)(jax.random.key(0), (1000,), "bfloat16")
         >>> float(w.min()), float(w.max())
         (10.0, 10.9375)

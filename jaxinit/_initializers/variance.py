@@ -142,7 +142,10 @@ def variance_scaling(
         fan_in: The fan-in, in place of the shape's. It makes any shape work, a bias too.
         fan_out: The fan-out, likewise.
 
-    Example:
+    Returns:
+        An initializer, `(key, shape, dtype=None) -> array`.
+
+    Examples:
         >>> init = jaxinit.variance_scaling(2, "fan_in", "normal")
         >>> print(f"{init(jax.random.key(0), (200, 500)).std():.2f}")
         0.10
@@ -169,7 +172,10 @@ def fan_in_uniform(
         fan_in: Inputs to one unit. Read from the kernel's shape unless given; a bias needs it.
         dtype: The dtype for calls that name none.
 
-    Example:
+    Returns:
+        An initializer, `(key, shape, dtype=None) -> array`.
+
+    Examples:
         >>> w = jaxinit.fan_in_uniform()(jax.random.key(0), (100, 8))
         >>> bool(abs(w).max() <= 0.1)
         True
@@ -193,12 +199,14 @@ def siren(
         fan_in: Inputs to one unit. Read from the kernel's shape unless given.
         dtype: The dtype for calls that name none.
 
-    Example:
+    Returns:
+        An initializer, `(key, shape, dtype=None) -> array`.
+
+    Examples:
         >>> print(f"{jaxinit.siren(first=True)(jax.random.key(0), (2, 999)).max():.2f}")
         0.50
 
-    Reference: Sitzmann et al., 2020, "Implicit Neural Representations with Periodic Activation
-    Functions".
+    Reference: [Sitzmann et al., 2020](https://arxiv.org/abs/2006.09661).
     """
     omega = positive("omega", omega)
     scale, power = (1 / 3, 2) if flag("first", first) else (2 / omega**2, 1)

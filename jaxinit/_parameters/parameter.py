@@ -58,6 +58,12 @@ class Parameter:
         gates: The gates that it holds, such as ("f",) or ("i", "f", "g", "o").
         layer_gates: All the gates of its cell.
         module: The module that holds it.
+
+    Examples:
+        >>> import flax.linen as nn
+        >>> kernel = jaxinit.describe(nn.Conv(8, (3, 3)), jnp.ones((1, 5, 5, 2)))["kernel"]
+        >>> kernel.layer, kernel.role, kernel.fan_in, kernel.fan_out
+        ('conv', 'kernel', 18, 72)
     """
 
     path: str

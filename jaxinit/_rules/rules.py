@@ -26,7 +26,7 @@ class Keep(enum.Enum):
 
     In `init` it has the model's own start, and in `reinit` its present value.
 
-    Example:
+    Examples:
         >>> jaxinit.Rule(jaxinit.keep, path="head/*")
         Rule(keep, path='head/*')
     """
@@ -72,7 +72,7 @@ class Rule:
         role: "kernel", "bias", "scale", "embedding", "recurrent_kernel" and so on. Without it, to
             overwrite a norm's scale or give a bias random values is an error; "*" allows it.
 
-    Example:
+    Examples:
         >>> jaxinit.Rule(jaxinit.zeros, path="head/*")
         Rule(zeros, path='head/*')
     """
@@ -170,7 +170,7 @@ class Preset:
 
     The functions in `jaxinit.schemes` return these. One is a value that compares and pickles.
 
-    Example:
+    Examples:
         >>> jaxinit.schemes.vit(std=0.01).to_config()
         {'name': 'vit', 'std': 0.01}
     """
@@ -246,7 +246,10 @@ def register_scheme(
         layer: The kind of layer that it exists for. It is then an error, not a fallback, if no
             kernel of that kind is left to it.
 
-    Example:
+    Returns:
+        A decorator for the factory.
+
+    Examples:
         >>> @jaxinit.register_scheme("small_kernels")
         ... def small_kernels(gain=0.1):
         ...     init = jaxinit.lecun_normal(gain=gain)

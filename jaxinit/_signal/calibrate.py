@@ -59,7 +59,7 @@ def calibrate(
     Raises:
         ValueError: If a layer's output is constant or not finite, or cannot be observed.
 
-    Example:
+    Examples:
         >>> import flax.linen as nn
         >>> net, x = nn.Dense(8), 50 * jax.random.normal(jax.random.key(0), (32, 64))
         >>> variables = jaxinit.calibrate(net, x, variables=net.init(jax.random.key(1), x))

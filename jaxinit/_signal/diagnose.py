@@ -60,7 +60,7 @@ def diagnose(
     Raises:
         ValueError: If no layer could be observed.
 
-    Example:
+    Examples:
         >>> import flax.linen as nn
         >>> net = nn.Sequential([nn.Dense(64, kernel_init=jaxinit.normal(0.01)) for _ in range(4)])
         >>> x = jax.random.normal(jax.random.key(0), (32, 64))

@@ -49,7 +49,7 @@ class Problem:
         figure: The number that shows it.
         evidence: That number in a sentence.
 
-    Example:
+    Examples:
         >>> weights = {"w": 1e4 * jnp.eye(2)}
         >>> report = jaxinit.diagnose(weights, forward=lambda p: jnp.array([[1.0, -1.0]]) @ p["w"])
         >>> report.problem.layer, report.problem.kind, report.problem.figure

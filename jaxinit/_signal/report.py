@@ -32,7 +32,7 @@ class Report(figures.Plottable):
         unobserved: The layers that were not called, or only where they cannot be seen.
         output_stds: The std of each floating-point array that the model returns.
 
-    Example:
+    Examples:
         >>> weights = {"w": jnp.eye(2)}
         >>> jaxinit.diagnose(weights, forward=lambda p: jnp.eye(2) @ p["w"], loss=jnp.sum)
         No problem found.

@@ -37,7 +37,7 @@ class LayerStats:
         weight_grads: The root mean square of each of its parameters' gradients, by path.
         parameters: Its parameters.
 
-    Example:
+    Examples:
         >>> weights = {"w": jnp.eye(2)}
         >>> report = jaxinit.diagnose(weights, forward=lambda p: jnp.array([[3.0, -3.0]]) @ p["w"])
         >>> report.rows[0].layer, report.rows[0].std

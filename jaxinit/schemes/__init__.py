@@ -27,12 +27,12 @@ def get(name: str | Mapping[str, Any], /, **options: object) -> Preset:
 
     Args:
         name: A registered name, in any letter case, or a dict `{"name": ..., **options}`.
-        options: The preset's arguments. They may be as YAML delivers them, and win over a dict's.
+        **options: The preset's arguments. They may be as YAML delivers them, and win over a dict's.
 
     Returns:
         The preset.
 
-    Example:
+    Examples:
         >>> jaxinit.schemes.get("ViT", std="1e-2")
         vit(std=0.01)
     """
@@ -42,7 +42,10 @@ def get(name: str | Mapping[str, Any], /, **options: object) -> Preset:
 def names() -> list[str]:
     """Return every name that `schemes.get` and `scheme=` know, sorted.
 
-    Example:
+    Returns:
+        A list of names.
+
+    Examples:
         >>> "pytorch" in jaxinit.schemes.names()
         True
     """

@@ -68,7 +68,7 @@ def mup(base: Iterable[Parameter], *, logits_divided: bool = False) -> Preset:
         ValueError: When it is applied, if the base has other paths, or if a readout is tied and
             `logits_divided` is not set.
 
-    Example:
+    Examples:
         >>> import flax.linen as nn
         >>> def net(width):
         ...     return nn.Sequential([nn.Dense(width), nn.relu, nn.Dense(2)])
@@ -133,7 +133,7 @@ def mup_learning_rate(
     Returns:
         A function of a `Parameter`, for `describe(...).tree`.
 
-    Example:
+    Examples:
         >>> import flax.linen as nn
         >>> base, wide = (jaxinit.describe(nn.Dense(2), jnp.ones(n)) for n in (16, 64))
         >>> wide.tree(jaxinit.schemes.mup_learning_rate(base))

@@ -29,7 +29,7 @@ def pretrained(
     Raises:
         ValueError: When it is applied, listing all that is missing, misshapen or left over.
 
-    Example:
+    Examples:
         >>> import flax.linen as nn
         >>> old = {"embedding": jnp.array([[1.0], [3.0]])}
         >>> scheme = jaxinit.schemes.pretrained(old, grow="embedding")
@@ -37,7 +37,7 @@ def pretrained(
         >>> [round(x, 1) for x in new["params"]["embedding"].ravel().tolist()]
         [1.0, 3.0, 2.0]
 
-    Reference: Hewitt, 2021, "Initializing New Word Embeddings for Pretrained Language Models".
+    Reference: [Hewitt, 2021](https://nlp.stanford.edu/~johnhew/vocab-expansion.html).
     """
     arrays = dict(arrays_of(adapter_for(variables).as_stored(variables)))
     if not arrays or isinstance(variables, str | bytes):

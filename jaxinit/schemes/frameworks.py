@@ -48,13 +48,38 @@ def bigdl_default() -> Chooser:
     """BigDL's "Default": kernels and biases U(1/√(K·I)), embeddings N(1), PReLU 0.25.
 
     BatchNorm's scale is uniform on [0, 1).
+
+    U(a) is uniform on ±a, and N(s) is a normal of std s. K is the kernel's area, I and O are the
+    input and output channels, and g is the groups.
+
+    Returns:
+        A preset.
+
+    Examples:
+        >>> import flax.linen as nn
+        >>> layer, x = nn.Dense(4), jnp.ones(16)
+        >>> jaxinit.describe(layer, x, scheme="Default")["bias"].initializer
+        fan_in_uniform(fan_in=16)
     """
     return by_role(_BIGDL)
 
 
 @register_scheme("xavier")
 def xavier() -> Chooser:
-    """BigDL's "Xavier": kernels U(√(6/(K·I + K·O))) and biases 0; the rest as "Default"."""
+    """BigDL's "Xavier": kernels U(√(6/(K·I + K·O))) and biases 0; the rest as "Default".
+
+    U(a) is uniform on ±a, and N(s) is a normal of std s. K is the kernel's area, I and O are the
+    input and output channels, and g is the groups.
+
+    Returns:
+        A preset.
+
+    Examples:
+        >>> import flax.linen as nn
+        >>> layer, x = nn.Dense(4), jnp.ones(16)
+        >>> jaxinit.describe(layer, x, scheme="Xavier")["kernel"].initializer
+        xavier_uniform(fan_in=16, fan_out=4)
+    """
 
     def kernel(p: Parameter, _: Layer) -> NamedInitializer:
         area, inputs, outputs = sizes(p)
@@ -68,6 +93,15 @@ def bilinear_filler() -> Chooser:
     """BigDL's "BilinearFiller" on transposed convolutions, with bias 0; the rest as "Default".
 
     The layer gives BigDL's output with or without `transpose_kernel`.
+
+    Returns:
+        A preset.
+
+    Examples:
+        >>> import flax.linen as nn
+        >>> layer, x = nn.ConvTranspose(2, (4,), 2), jnp.ones((1, 8, 2))
+        >>> jaxinit.describe(layer, x, scheme="BilinearFiller")["kernel"].initializer
+        bilinear_filler(mirror=True)
     """
     upsampling: Table = {
         ("conv_transpose", "kernel"): lambda p, _: filler_kernel(mirror=not p.layout.mirrored),
@@ -112,7 +146,22 @@ def _torch_cell(p: Parameter, layer: Layer) -> NamedInitializer:
 
 @register_scheme("pytorch")
 def pytorch() -> Chooser:
-    """What PyTorch's layers start with: kernels and biases U(1/√(K·I/g)), and so on."""
+    """What PyTorch's layers start with: kernels and biases U(1/√(K·I/g)), embeddings N(1).
+
+    Attention, recurrent cells, norms and PReLU follow PyTorch too.
+
+    U(a) is uniform on ±a, and N(s) is a normal of std s. K is the kernel's area, I and O are the
+    input and output channels, and g is the groups.
+
+    Returns:
+        A preset.
+
+    Examples:
+        >>> import flax.linen as nn
+        >>> layer, x = nn.Dense(4), jnp.ones(16)
+        >>> jaxinit.describe(layer, x, scheme="pytorch")["bias"].initializer
+        fan_in_uniform(fan_in=16)
+    """
     return by_role(
         {
             (("dense", *CONVS), ("kernel", "bias")): torch_weighted,
@@ -128,11 +177,22 @@ def pytorch() -> Chooser:
 
 @register_scheme("keras")
 def keras(depthwise: bool | None = None) -> Chooser:
-    """What Keras 3's layers start with: Glorot uniform kernels, biases 0, and so on.
+    """What Keras 3's layers start with: Glorot uniform kernels, biases 0, embeddings U(0.05).
+
+    Recurrent kernels are orthogonal, and an LSTM's forget bias is 1.
 
     Args:
         depthwise: Whether a convolution with one input to a group stands for `DepthwiseConv`
             or for a grouped `Conv`. Needed only where they differ: with several outputs to a group.
+
+    Returns:
+        A preset.
+
+    Examples:
+        >>> import flax.linen as nn
+        >>> layer, x = nn.Dense(4), jnp.ones(16)
+        >>> jaxinit.describe(layer, x, scheme="keras")["kernel"].initializer
+        xavier_uniform(fan_in=16, fan_out=4)
     """
     depthwise = None if depthwise is None else flag("depthwise", depthwise)
 

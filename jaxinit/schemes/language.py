@@ -48,7 +48,7 @@ def gpt2(residual: Globs | None = None, depth: int | None = None, std: float = 0
     Returns:
         A preset.
 
-    Example:
+    Examples:
         >>> jaxinit.schemes.gpt2(std=0.01)
         gpt2(std=0.01)
 
@@ -102,7 +102,7 @@ def neox() -> Chooser:
     Returns:
         A preset.
 
-    Example:
+    Examples:
         >>> jaxinit.schemes.neox().to_config()
         {'name': 'neox'}
 

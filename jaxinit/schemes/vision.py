@@ -44,6 +44,17 @@ def vit(
         units: "std" cuts at ±2σ. "absolute" cuts at the values ±2, as timm does.
         position_embedding: Their paths, unless they are named like "pos_embed" or
             "position_embedding".
+
+    Returns:
+        A preset.
+
+    Examples:
+        >>> import flax.linen as nn
+        >>> layer, x = nn.Dense(4), jnp.ones(16)
+        >>> jaxinit.describe(layer, x, scheme="vit")["kernel"].initializer
+        trunc_normal(std=0.02, units='std')
+
+    Reference: [Dosovitskiy et al., 2021](https://arxiv.org/abs/2010.11929).
     """
     init = trunc_normal(std=std, units=literal("units", units, Units))
     given = globs("position_embedding", position_embedding)
@@ -65,7 +76,7 @@ def resnet(zero_scale: bool | Globs | None = None) -> Chooser:
     Returns:
         A preset.
 
-    Example:
+    Examples:
         >>> jaxinit.schemes.resnet(zero_scale=True)
         resnet(zero_scale=True)
 
@@ -108,7 +119,7 @@ def fixup() -> Chooser:
     Returns:
         A preset.
 
-    Example:
+    Examples:
         >>> jaxinit.schemes.fixup().to_config()
         {'name': 'fixup'}
 
@@ -137,7 +148,22 @@ def fixup() -> Chooser:
 
 @register_scheme("dcgan")
 def dcgan(std: float = 0.02) -> Chooser:
-    """Convolution kernels N(std); BatchNorm scales of mean 1 and that std, and biases 0."""
+    """Convolution kernels N(std); BatchNorm scales of mean 1 and that std, and biases 0.
+
+    Args:
+        std: The standard deviation.
+
+    Returns:
+        A preset.
+
+    Examples:
+        >>> import flax.linen as nn
+        >>> layer, x = nn.Conv(4, (3,)), jnp.ones((1, 8, 2))
+        >>> jaxinit.describe(layer, x, scheme="dcgan")["kernel"].initializer
+        normal(stddev=0.02)
+
+    Reference: [Radford et al., 2016](https://arxiv.org/abs/1511.06434).
+    """
     scale = normal(std, mean=1.0)
     return by_role(
         {
@@ -155,6 +181,17 @@ def siren(first: Globs | None = None, omega: float = 30.0) -> Chooser:
     Args:
         first: The path of the layer that reads the coordinates. By default it is found.
         omega: The frequency factor of the sines.
+
+    Returns:
+        A preset.
+
+    Examples:
+        >>> import flax.linen as nn
+        >>> layer, x = nn.Dense(4), jnp.ones(2)
+        >>> jaxinit.describe(layer, x, scheme="siren")["kernel"].initializer
+        siren(omega=30.0, first=True)
+
+    Reference: [Sitzmann et al., 2020](https://arxiv.org/abs/2006.09661).
     """
     patterns, omega = globs("first", first), positive("omega", omega)
 
@@ -179,7 +216,19 @@ def siren(first: Globs | None = None, omega: float = 30.0) -> Chooser:
 
 @register_scheme("bilinear", layer="conv_transpose")
 def bilinear() -> Chooser:
-    """Make each transposed convolution interpolate linearly at its stride, with bias 0."""
+    """Make each transposed convolution interpolate linearly at its stride, with bias 0.
+
+    Returns:
+        A preset.
+
+    Examples:
+        >>> import flax.linen as nn
+        >>> layer, x = nn.ConvTranspose(2, (4,), 2), jnp.ones((1, 8, 2))
+        >>> jaxinit.describe(layer, x, scheme="bilinear")["kernel"].initializer
+        bilinear()
+
+    Reference: [Long et al., 2015](https://arxiv.org/abs/1411.4038).
+    """
     return by_role(
         {("conv_transpose", "kernel"): bilinear_kernel(), ("conv_transpose", "bias"): zeros}
     )
