@@ -1,6 +1,8 @@
 """The framework presets and the porting table, against PyTorch and Keras themselves."""
 
 import re
+import runpy
+from importlib.util import find_spec
 from pathlib import Path
 
 import flax.linen as nn
@@ -164,10 +166,10 @@ def test_keras_preset(api):
     np.testing.assert_allclose(fused @ fused.T, np.eye(128), atol=1e-5)
 
 
-def porting_rows():
+def porting_rows(library="torch.nn.init"):
     text = (Path(__file__).parents[2] / "docs/porting.md").read_text()
-    section = text.split("## From torch.nn.init")[1].split("\n## ")[0]
-    return re.findall(r"^\| `(.+?)` \| `(.+?)` \|", section, re.MULTILINE)
+    section = text.split(f"## From {library}")[1].split("\n## ")[0]
+    return re.findall(r"^\| `(.+?\))` \| `(.+?)` \|", section, re.MULTILINE)
 
 
 def test_the_porting_table_covers_torch_nn_init():
@@ -202,6 +204,30 @@ def test_each_pytorch_row_of_the_porting_table(theirs, mine):
         np.testing.assert_array_equal(got, expected)
     assert_same_law(got, expected, theirs)
     np.testing.assert_array_equal((got == 0).sum(-1), (expected == 0).sum(-1))
+
+
+ARGUMENTS = {"mean": 0.5, "std": 0.3, "stddev": 0.3, "a": 0.2, "b": 0.9, "g": 1.7, "val": 3}
+ARGUMENTS |= {"minval": -1, "maxval": 3, "scale": 1.7, "mode": "fan_out"}
+
+
+@pytest.mark.parametrize(("theirs", "mine"), porting_rows("Keras"))
+def test_each_keras_row_of_the_porting_table(theirs, mine):
+    keras = pytest.importorskip("keras")
+    keras.utils.set_random_seed(0)
+    expected = f64(eval(theirs, vars(keras.initializers) | ARGUMENTS)((120, 300)))
+    assert_same_law(f64(eval(mine, vars(jaxinit) | ARGUMENTS)(KEY, (120, 300))), expected, theirs)
+
+
+@pytest.mark.parametrize(("theirs", "mine"), porting_rows("timm"))
+def test_each_timm_row_of_the_porting_table(theirs, mine):
+    torch, timm = pytest.importorskip("torch"), find_spec("timm") or pytest.skip("needs timm")
+    # Only this file, since the package imports torchvision.
+    layers = runpy.run_path(str(Path(timm.origin).parent / "layers/weight_init.py"))
+    torch.manual_seed(0)
+    eval(theirs, layers | ARGUMENTS | {"w": (w := torch.empty(300, 120))})
+    assert_same_law(
+        f64(eval(mine, vars(jaxinit) | ARGUMENTS)(KEY, (120, 300))), w.numpy().T, theirs
+    )
 
 
 def test_kerass_einsum():
