@@ -4,7 +4,7 @@ VENV ?= .venv
 INSTALL ?= ".[nnx,test,demo]"
 BIN = $(VENV)/bin
 
-.PHONY: demo test lint notebooks bench h100 gpu
+.PHONY: demo test lint docs notebooks bench h100 gpu
 
 demo: $(VENV)/installed
 	$(BIN)/python notebooks/quickstart.py
@@ -19,6 +19,10 @@ lint: $(VENV)/installed
 	$(BIN)/mypy
 	$(BIN)/mypy tests/users_script.py
 	$(BIN)/pyright --pythonpath $(BIN)/python
+
+docs: $(VENV)/installed
+	$(BIN)/pip install -q -e ".[docs]"
+	$(BIN)/mkdocs build --strict
 
 notebooks: $(VENV)/installed
 	$(BIN)/pip install -q -e ".[notebooks]"

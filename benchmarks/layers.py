@@ -62,16 +62,15 @@ def measuring(name):
     def forward(params, x):
         return model.apply(variables | {"params": params}, x, mutable="batch_stats")[0]
 
-    once = functools.partial(cold, rounds=1)
     yield compared(
         f"`diagnose` on {name}; a jitted forward and backward pass, cold",
-        once,
+        cold,
         lambda: jaxinit.diagnose(model, x, variables=variables),
         lambda: jax.jit(jax.grad(lambda *a: (forward(*a) ** 2).sum()))(variables["params"], x),
     )
     yield compared(
         f"`calibrate` on {name}; a jitted forward pass, cold",
-        once,
+        cold,
         lambda: jaxinit.calibrate(model, x, variables=variables),
         lambda: jax.jit(lambda *a: forward(*a))(variables["params"], x),
     )
