@@ -22,6 +22,7 @@ class Factor(NamedTuple):
         is_whole: False once it was sliced, or joined to something else.
         shards: Inside `shard_map`, how many devices each hold `size` of it.
         is_mirrored: Whether it runs backwards.
+        loop: Once a scan steps along it, how many scans lie around that one.
     """
 
     axis: int
@@ -30,6 +31,7 @@ class Factor(NamedTuple):
     is_whole: bool = True
     shards: int = 1
     is_mirrored: bool = False
+    loop: int = 0
 
 
 class Taken(enum.Enum):
@@ -123,6 +125,10 @@ class AxisMap:
         taken = tuple((how, factor) for axis in axes for factor in self.factors[axis])
         kept = tuple(own for axis, own in enumerate(self.factors) if axis not in axes)
         return AxisMap(kept, self.taken + taken, self.slices)
+
+    def scanned(self, loop: int) -> "AxisMap":
+        first = tuple(factor._replace(loop=loop) for factor in self.factors[0])
+        return self.with_factors((first, *self.factors[1:])).without([0], Taken.SCANNED)
 
     def grown(self, shape: Shape) -> "AxisMap":
         """Padded, or joined to other arrays."""

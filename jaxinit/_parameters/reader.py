@@ -299,7 +299,7 @@ class Reader(Arithmetic):
         body = equation.params["jaxpr"]
         carry = self._carry(body, fixed, operands[fixed : fixed + carried])
         steps = [
-            x.mapped(lambda axes: axes.without([0], Taken.SCANNED))
+            x.mapped(lambda axes: axes.scanned(len(self.flow.loops)))
             for x in operands[fixed + carried :]
         ]
         outer = self.flow.loops

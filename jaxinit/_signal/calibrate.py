@@ -1,11 +1,8 @@
 """`calibrate`: rescale each layer until its output has a given std on a batch."""
 
-import dataclasses
 import functools
-import logging
 from collections import defaultdict
-from collections.abc import Hashable, Iterable, Mapping, Sequence
-from typing import NamedTuple
+from collections.abc import Hashable, Iterable, Mapping
 
 import jax
 import jax.numpy as jnp
@@ -13,19 +10,16 @@ import numpy as np
 from jax import Array
 
 from jaxinit._base.arguments import number
-from jaxinit._base.types import Leaf, Module, PyTree, Shape
+from jaxinit._base.types import Leaf, Module, PyTree
 from jaxinit._frameworks import adapter_for
 from jaxinit._frameworks.pytree import Example, Forward
 from jaxinit._init.reading import forward_of
-from jaxinit._parameters.axis_map import Taken
-from jaxinit._parameters.parameter import KERNELS, Parameter
-from jaxinit._parameters.uses import Use
 from jaxinit._sampling.chunks import is_committed
+from jaxinit._signal.sites import Site, sites_of
 from jaxinit._signal.statistics import first_entries, is_zero, moments, quickly_jitted, wide
-from jaxinit._signal.tapping import State, Tapping, reachable
-from jaxinit._signal.trace import Trace, traced
+from jaxinit._signal.tapping import State, Tapping
+from jaxinit._signal.trace import traced
 
-logger = logging.getLogger("jaxinit")
 _ROUNDING = 1e-6  # of its mean, by which a constant output may vary
 
 
@@ -76,7 +70,7 @@ def calibrate(
         return []
 
     trace = traced(given, example, jax.random.key(0), call)
-    sites = _sites(trace)
+    sites = sites_of(trace)
     parts = [part for site in sites.values() for part in (*site.kernels, *site.biases)]
     varying = defaultdict[int, set[int]](set)
     for part in parts:
@@ -111,97 +105,17 @@ def calibrate(
     return given.rebuilt(changed | {i: jax.device_put(changed[i], s) for i, s in placed.items()})
 
 
-class _Part(NamedTuple):
-    """The part of a parameter that one use reads.
-
-    Attributes:
-        scanned: For each axis that a scan steps along, which of the scans around it that is.
-        sliced: The range on each axis of which it reads a fixed part.
-    """
-
-    parameter: Parameter
-    scanned: dict[int, int]
-    sliced: dict[int, slice]
-
-    def at(self, steps: Sequence[Array | slice]) -> tuple[Array | slice, ...]:
-        axes = range(len(self.parameter.shape))
-        whole = slice(None)
-        return tuple(
-            steps[self.scanned[a]] if a in self.scanned else self.sliced.get(a, whole) for a in axes
-        )
-
-
-@dataclasses.dataclass
-class _Site:
-    """One product. It has several kernels if they were joined for it."""
-
-    kernels: list[_Part] = dataclasses.field(default_factory=list)
-    biases: list[_Part] = dataclasses.field(default_factory=list)
-
-
-def _part(use: Use, p: Parameter, loops: Shape) -> _Part:
-    scanned: dict[int, int] = {}
-    whole = [(how, f) for how, f in use.axes.taken if f.axis >= 0 and f.size == p.shape[f.axis]]
-    for factor in (factor for how, factor in whole if how is Taken.SCANNED):
-        later = range(max(scanned.values(), default=-1) + 1, len(loops))
-        if fitting := [i for i in later if loops[i] == factor.size]:
-            scanned[factor.axis] = fitting[0]
-    # Only a slice of a stored axis itself can be told apart from the rest.
-    plain = {(f.axis, 1) for how, f in whole if how is Taken.SLICED}
-    plain |= {(f.axis, f.size) for own in use.axes.factors for f in own if f.step == 1}
-    cuts = [axis for axis, _, _ in use.axes.slices]
-    sliced = {
-        axis: slice(start, start + size)
-        for axis, start, size in use.axes.slices
-        if (axis, size) in plain and cuts.count(axis) == 1
-    }
-    return _Part(p, scanned, sliced)
-
-
-def _sites(trace: Trace) -> dict[int, _Site]:
-    """Each layer with a kernel of its own, by the `id` of the equation that gives its output."""
-    by_index = {p.index: p for p in trace.parameters}
-    around = {id(equation): loops for equation, loops in reachable(trace.jaxpr.eqns)}
-    scales = {use.kernel: use for use in trace.uses if use.kind == "weight_norm"}
-    sites, left = (
-        defaultdict[int, _Site](_Site),
-        {p.path for p in trace.parameters if p.is_unread_matrix},
-    )
-    for use in trace.uses:
-        p = by_index[use.index]
-        if use.layout.role != "kernel" or p.role not in KERNELS:
-            continue
-        if use.is_normalized and use not in scales:
-            left.add(p.path)
-            continue
-        if (where := id((use.bias or use).equation)) not in around:
-            raise ValueError(
-                f"calibrate cannot observe {p}: it is used inside cond, while_loop, shard_map or "
-                "a custom derivative. Pass a forward= that calls it directly."
-            )
-        for parts, each in (
-            (sites[where].kernels, scales.get(use, use)),
-            (sites[where].biases, use.bias),
-        ):
-            parts += [_part(each, by_index[each.index], around[where])] if each else []
-    if not sites:
-        raise ValueError("calibrate found no layer with a kernel that the call uses.")
-    if left:
-        logger.warning("calibrate leaves these unread or normalized weights: %r", sorted(left))
-    return dict(sites)
-
-
-class _Scaling(Tapping[_Site]):
+class _Scaling(Tapping[Site]):
     """Corrects each layer's output before the next reads it. The state holds the factors."""
 
-    def __init__(self, sites: Mapping[int, _Site], factors: State, std: float) -> None:
+    def __init__(self, sites: Mapping[int, Site], factors: State, std: float) -> None:
         super().__init__(sites, factors)
         self._std = std
 
-    def entries(self, site: _Site) -> Iterable[Hashable]:
+    def entries(self, site: Site) -> Iterable[Hashable]:
         return [part.parameter.index for part in (*site.kernels, *site.biases)]
 
-    def tap(self, site: _Site, value: Array) -> Array:
+    def tap(self, site: Site, value: Array) -> Array:
         known = (self.state[k.parameter.index][k.at(self.steps)].min() for k in site.kernels)
         factor = _factor(value, functools.reduce(jnp.minimum, known), self._std)
         for part in (*site.kernels, *site.biases):
@@ -212,14 +126,14 @@ class _Scaling(Tapping[_Site]):
         return _corrected(value, factor)
 
 
-def _check(sites: Iterable[_Site], factors: Mapping[int, np.ndarray]) -> None:
+def _check(sites: Iterable[Site], factors: Mapping[int, np.ndarray]) -> None:
     for part in (part for site in sites for part in site.kernels):
-        own = factors[part.parameter.index][part.at([slice(None)] * len(part.parameter.shape) * 4)]
+        own = factors[part.parameter.index][part.at(np.indices(part.loops, sparse=True))]
         if not (np.isfinite(own) & (own > 0)).all():
             how = "constant" if (own == 0).any() else "not finite"
             raise ValueError(
-                f"The output of {part.parameter} is {how} on this batch, so no factor gives it a "
-                "std. jaxinit.diagnose shows where the signal fails."
+                f"The output of the layer with {part.parameter} is {how} on this batch, so no "
+                "factor gives it a std. jaxinit.diagnose shows where the signal fails."
             )
 
 

@@ -92,6 +92,46 @@ def test_slices_of_a_stack_and_a_weight_norm():
     np.testing.assert_array_equal(calibrated["v"], weights["v"])
 
 
+def through(stack, x):
+    return jax.lax.scan(lambda x, w: (jnp.tanh(y := x @ w), y), x, stack)
+
+
+STACKS = {
+    "sliced": lambda w: jnp.vstack([(a := through(w[:2], X))[1], through(w[2:], a[0])[1]]),
+    "nested": lambda w: jax.lax.scan(lambda x, w: through(w, x), X, w.reshape(2, 2, 32, 32))[1],
+    "in a loop of its length": lambda w: jax.lax.map(lambda x: through(w, x)[1], np.stack([X] * 4))[
+        0
+    ],
+    "tied": lambda w: jnp.stack([(y := X @ w[0, :, :8]), y + 0 * (y @ w[0, :, :8].T)[:, :8]] * 2),
+}
+
+
+@pytest.mark.parametrize("name", STACKS)
+def test_each_layer_of_a_stack_gets_its_own_factor(name):
+    stack = zoo.noise(4, 32, 32) * np.float32([1, 3, 0.1, 9])[:, None, None]
+    outputs = STACKS[name](
+        jaxinit.calibrate({"w": stack}, forward=lambda p: STACKS[name](p["w"]))["w"]
+    )
+    np.testing.assert_allclose(outputs.reshape(4, -1).std(1), 1, rtol=1e-3)
+
+
+def test_a_stack_that_is_read_by_a_computed_index_is_refused():
+    def forward(p):
+        return jax.lax.fori_loop(0, 4, lambda i, x: x @ p["w"][i], X)
+
+    with pytest.raises(ValueError, match="which part of w"):
+        jaxinit.calibrate({"w": zoo.noise(4, 32, 32)}, forward=forward)
+
+
+def test_a_shared_bias_stays():
+    weights = {"v": zoo.noise(32, 32), "w": 3 * zoo.noise(32, 32), "b": zoo.noise(32)}
+    new = jaxinit.calibrate(
+        weights, forward=lambda p: jnp.tanh(X @ p["v"] + p["b"]) @ p["w"] + p["b"]
+    )
+    assert (jnp.tanh(X @ new["v"] + new["b"]) @ new["w"]).std() == pytest.approx(1, rel=1e-3)
+    np.testing.assert_array_equal(new["b"], weights["b"])
+
+
 @needs_nnx
 def test_ties_and_dtypes_survive():
     layer = nnx.Linear(32, 32, param_dtype=jnp.bfloat16, rngs=nnx.Rngs(0))
