@@ -61,6 +61,12 @@ class _Following(Walker[_Value]):
         return [_Value()] * len(equation.outvars)
 
     def _elementwise(self, name: str, operands: list[_Value]) -> _Value:
+        if name == "select_n" and _Value(None, 0.0) in operands[1:]:
+            kept = next((x for x in operands[1:] if x.layer), _Value())
+            if operands[0].layer is None:  # a mask, as in dropout
+                return kept
+            if kept.layer is operands[0].layer and kept.factor:
+                self.found[operands[0].layer] = Activation("dies", 0.0)
         live = [x for x in operands if x.layer]
         numbers = [x.factor for x in operands if not x.layer]
         if len({x.layer for x in live}) != 1 or None in numbers or name.startswith("reduce"):

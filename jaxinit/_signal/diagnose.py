@@ -103,7 +103,7 @@ def diagnose(
         [row_of(call, measured, following.get(call.layer)) for call in flow.calls]
         for measured in (first, last)
     )
-    lengths = [(1, *type_of(atom).shape)[-1] for atom in trace.jaxpr.outvars[1:]]
+    lengths = [(1, *type_of(atom).shape)[-1] for atom in trace.jaxpr.outvars]
     outputs = [(float(m), float(s), n) for (m, s), n in zip(first.outputs, lengths, strict=True)]
     case = verdict.Case(rows, moved, flow, returns, outputs, list(sizes.values()), limit)
     problems = (
@@ -111,7 +111,7 @@ def diagnose(
         verdict.stuck_zero(case, last, trace.parameters, trained) or verdict.backward_problem(case),
     )
     unobserved = _unobserved(trace, list(layers.values()), modules)
-    stds = tuple(std for _, std, _ in outputs)
+    stds = tuple(std for _, std, _ in outputs[1:])
     return Report(tuple(rows), tuple(filter(None, problems)), unobserved, stds)
 
 

@@ -38,7 +38,7 @@ class Measurement:
         moments: Each layer's mean and std.
         gradients: Those of its gradient, if the model has a reverse mode.
         variety: Each layer's `statistics.Variety`.
-        outputs: The mean and std of each of the model's outputs.
+        outputs: The mean and std of the loss, and of each of the model's outputs.
         weights: By each parameter's index.
     """
 
@@ -103,8 +103,11 @@ def measure(
     def loss(probes: list[Array], weights: dict[int, Array], others: dict[int, Leaf]) -> PyTree:
         probing = _Probing(layers, dict(zip(order, probes, strict=True)))
         given = others | {trace.positions[index]: x for index, x in weights.items()}
-        value, *outputs = probing.walk(trace.jaxpr, [given[i] for i in range(len(given))])
-        return value, ([probing.state[x] for x in order], list(map(statistics.moments, outputs)))
+        outputs = probing.walk(trace.jaxpr, [given[i] for i in range(len(given))])
+        return outputs[0], (
+            [probing.state[x] for x in order],
+            list(map(statistics.moments, outputs)),
+        )
 
     try:
         traced = jax.jit(jax.grad(loss, (0, 1), has_aux=True)).trace(probes, weights, others)

@@ -32,7 +32,7 @@ _WORDS: dict[Kind, tuple[str, str]] = {
         "collapses",
         "Use pre-norm blocks, smaller residual branches, or kernels that outweigh the biases.",
     ),
-    "too large": ("is too large", "Use a smaller head or tied embedding, or start the head at 0."),
+    "too large": ("is too large", "Use a smaller head or tied embedding, and inputs of size 1."),
     "stuck": ("never reaches a zero", "Of two zeros in a row, draw the first at random."),
 }
 

@@ -33,7 +33,7 @@ class LayerStats:
         saturated: The share of its outputs in the flat ends of the tanh or sigmoid after it.
         batch_variation: The std of its output across the batch, over its root mean square.
         token_variation: The same across tokens or pixels.
-        unit_variation: The same across its units.
+        unit_variation: The same across its units, apart from each unit's own mean.
         weight_grads: The root mean square of each of its parameters' gradients, by path.
         parameters: Its parameters.
 

@@ -101,7 +101,10 @@ def variety(x: Array, edge: float) -> Array:
     dead = (x.max((-3, -2)) <= edge).mean(-1, dtype=np.float32)
     saturated = (abs(x) > edge).mean(grid, dtype=np.float32)
     x = x / jnp.maximum(abs(x).max(grid, keepdims=True), np.finfo(np.float32).tiny)
-    spreads = [jnp.sqrt(x.var(axis).mean((-2, -1)) / (x**2).mean(grid)) for axis in grid]
+    # Units that differ only by their biases are alike.
+    units = x - x.mean((-3, -2), keepdims=True) if x.shape[-3] * x.shape[-2] > 1 else x
+    variances = x.var(-3), x.var(-2), units.var(-1)
+    spreads = [jnp.sqrt(each.mean((-2, -1)) / (x**2).mean(grid)) for each in variances]
     return jnp.stack([dead, saturated, *spreads], -1)
 
 

@@ -33,7 +33,7 @@ class Case:
         moved: The rows after each zero weight has moved that can.
         flow: Of values. Its results are the loss and then the model's outputs.
         returns: The flow along which gradients return.
-        outputs: The mean, the std and the last axis's length of each output.
+        outputs: The mean, the std and the last axis's length of each of those results.
         inputs: The root mean square of each floating-point input.
     """
 
@@ -64,7 +64,7 @@ def forward_problem(case: Case) -> Problem | None:
         *_units(case),
         *(f for result in case.flow.results[1:] for f in _collapse(case, result)),
     ]
-    if not (findings := findings or list(_output_size(case, high))):
+    if not (findings := findings or list(_outputs(case))):
         return None
     row, *rest = min(findings, key=lambda finding: finding[0])
     return Problem(case.rows[row].layer, "activations", *rest)  # type: ignore[arg-type]
@@ -104,7 +104,8 @@ def _decay(case: Case, scale: float) -> Iterator[Finding]:
     for result in case.flow.results[1:]:
         head, body = flow.ends(result)
         if head is None:
-            failing += rows_in(body) if is_starved(body) else []
+            is_lone_head = all(rows[i].rms and not flow.parents(i) for i in rows_in(body))
+            failing += rows_in(body) if is_starved(body) and not is_lone_head else []
         elif weak[head] and (
             not case.moved[head].rms
             or all(rows[i].rms < scale / math.sqrt(case.limit) for i in rows_in(body))
@@ -132,8 +133,15 @@ def _units(case: Case) -> Iterator[Finding]:
     for i, (row, call) in enumerate(zip(case.moved, case.flow.calls, strict=True)):
         # By chance, half of the units are off for inputs that are alike: allow three stds more.
         chance = 0.5 + 1.5 / math.sqrt(sample_shape(call.layer.shape, call.layer.unit_axis)[-1])
-        spread = row.unit_variation
-        if call.layer.has_kernel and i in hidden and spread is not None and spread < _ROUNDING:
+        spread, others = row.unit_variation, (row.batch_variation, row.token_variation)
+        varies = max((each for each in others if each is not None), default=1) > 100 * _ROUNDING
+        if (
+            call.layer.has_kernel
+            and i in hidden
+            and varies
+            and spread is not None
+            and spread < _ROUNDING
+        ):
             yield i, "identical units", spread, f"Its units differ by {spread:.2g} of their size."
         if row.dead and row.rms and row.dead > max(_MOST_FLAT, min(chance, 0.99)) and row.size > 8:
             yield i, "dead units", row.dead, f"{row.dead:.0%} of its units are off for every input."
@@ -176,13 +184,19 @@ def _collapse(case: Case, result: Sources) -> Iterator[Finding]:
         yield i, "collapses", spreads[i], evidence
 
 
-def _output_size(case: Case, scale: float) -> Iterator[Finding]:
-    for result, (mean, std, length) in zip(case.flow.results[1:], case.outputs, strict=True):
-        if (head := case.flow.ends(result)[0]) is not None:
+def _outputs(case: Case) -> Iterator[Finding]:
+    for position, (mean, std, length) in enumerate(case.outputs):
+        result = case.flow.results[position]
+        # A mask puts -inf among logits, which the loss or a random projection then inherits.
+        is_masked = any(other == -math.inf for other, _, _ in case.outputs[1:])
+        if not math.isfinite(mean) and not (is_masked and (mean == -math.inf or not position)):
+            row = max(rows_in(result), default=len(case.rows) - 1)
+            yield row, "not finite", mean, f"After it, the model's output or loss is {mean}."
+        elif position and (head := case.flow.ends(result)[0]) is not None:
+            own = case.rows[head].std
             is_softmax = math.isclose(mean * length, 1, rel_tol=0.01) and std < 1
-            # The model may scale its logits down, or mask some with large numbers.
-            size = case.rows[head].std if is_softmax else min(case.rows[head].std, std)
-            if size > _LARGEST_OUTPUT * scale:
+            hides_logits = is_softmax or (length == 1 and not std) or not std < own * case.limit
+            if (size := own if hides_logits else std) > _LARGEST_OUTPUT:
                 yield head, "too large", size, f"The model's output has a std of {size:.3g}."
 
 

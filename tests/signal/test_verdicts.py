@@ -54,7 +54,10 @@ def test_the_figures_are_numpys():
     assert one.saturated is two.dead is three.dead is three.saturated is None
     np.testing.assert_allclose(
         [one.batch_variation, one.token_variation, one.unit_variation],
-        [(first.var(axis).mean() / (first**2).mean()) ** 0.5 for axis in range(3)],
+        [
+            (v.mean() / (first**2).mean()) ** 0.5
+            for v in (first.var(0), first.var(1), (first - first.mean((0, 1))).var(2))
+        ],
         rtol=1e-4,
     )
     np.testing.assert_allclose(report.output_stds, [y.std() for y in outputs], rtol=1e-4)
@@ -71,6 +74,37 @@ def test_the_figures_are_numpys():
 def test_a_zero_between_layers_is_healthy_if_it_will_move(activation, kind):
     report = Patient(kind, lambda _, x: head(stack(dense(x), 1, activation, init=ZEROS))).diagnose()
     assert report.rows[1].std == 0 and (report.problem and report.problem.kind) == kind
+
+
+def test_random_biases_do_not_make_constant_kernels_differ():
+    layer = {"kernel_init": jaxinit.constant(0.02), "bias_init": jaxinit.normal(0.1)}
+    patient = Patient(None, lambda _, x: head(nn.relu(nn.Dense(64, **layer)(x))))
+    assert patient.diagnose().problem.kind == "identical units"
+
+
+def dead_behind(activation):
+    return lambda _, x: head(activation(dense(x, bias=-9.0)))
+
+
+@pytest.mark.parametrize(
+    ("kind", "body"),
+    [
+        ("not finite", lambda _, x: jnp.log(head(dense(x)))),
+        ("too large", lambda _, x: head(dense(100 * x))),
+        ("too large", lambda _, x: 50 * head(dense(x))),
+        ("too large", lambda _, x: nn.softmax(head(dense(x), jaxinit.normal(5)))),
+        ("too large", lambda _, x: nn.logsumexp(head(dense(x), jaxinit.normal(5)), 1).mean()),
+        (None, lambda _, x: head(dense(x), jaxinit.normal(5)) / 50),
+        (None, lambda _, x: jnp.where(np.arange(10) < 7, head(dense(x)), -1e9)),
+        (None, lambda _, x: jnp.where(np.arange(10) < 7, head(dense(x)), -np.inf)),
+        (None, lambda _, x: head(x, jaxinit.normal(1e-5))),
+        ("dead units", dead_behind(lambda x: jnp.where(x > 0, x, 0))),
+        ("dead units", dead_behind(lambda x: nn.relu(nn.Dropout(0.1, deterministic=False)(x)))),
+    ],
+)
+def test_what_follows_a_layer(kind, body):
+    problem = Patient(kind, body).diagnose().problem
+    assert (problem and problem.kind) == kind
 
 
 def test_an_output_that_the_loss_ignores_is_not_stuck():
