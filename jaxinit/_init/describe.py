@@ -62,11 +62,19 @@ class Description(Sequence[Parameter]):
             A pytree like linen's `"params"`, like nnx's `Param` state, or like any other model with
             None for what is no parameter.
 
+        Raises:
+            ValueError: If the model has layers of its own, and no forward pass was given.
+
         Examples:
             >>> import flax.linen as nn
             >>> jaxinit.describe(nn.Dense(4), jnp.ones(3)).tree(lambda p: p.role == "kernel")
             {'kernel': True, 'bias': False}
         """
+        for p in (p for p in self if p.is_unread_matrix and not p.has_place):
+            raise ValueError(
+                f"The role of {p} is not known without a forward pass, so the tree could be wrong. "
+                "Give describe an example input, or forward=lambda model: model(x)."
+            )
         first = {p.index: p for p in sorted(self, key=lambda p: p.path, reverse=True)}
         return self._model.parameter_tree({index: function(p) for index, p in first.items()})
 

@@ -153,3 +153,8 @@ def test_stored_axes():
     stack = zoo.scanned(zoo.Module, 1, 5)(lambda _, x: (x, nn.DenseGeneral((2, 3))(x)))
     p = jaxinit.describe(stack, X)["DenseGeneral_0/kernel"]
     assert (p.shape, p.in_axis, p.out_axis, p.batch_axis) == ((64, 5, 2, 3), (0,), (2, 3), (1,))
+
+
+def test_a_tree_of_unread_roles_is_refused():
+    with pytest.raises(ValueError, match="not known without a forward pass"):
+        jaxinit.describe(eqx.nn.Linear(3, 4, key=KEY)).tree(lambda p: p.role == "kernel")
