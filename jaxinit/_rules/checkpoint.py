@@ -167,7 +167,7 @@ def _difference(hits: Sequence[Leaf], leaf: Leaf, may_grow: bool) -> tuple[str |
     if has_grown and may_grow and is_float(leaf):
         return None, changed[0]
     why = (
-        "; list it in grow= to keep the old entries"
+        "; if its old entries still mean the same, list it in grow="
         if has_grown
         else "; a table may only grow, along one axis" * may_grow
     )

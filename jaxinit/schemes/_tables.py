@@ -90,7 +90,7 @@ def need_structure(who: str, parameters: Sequence[Parameter], ask: str) -> None:
 def residual_kernels(who: str, kernels: Sequence[Parameter], ask: str) -> list[Parameter]:
     """Those that write to the residual stream. `ask` says what to do if that is unclear."""
     need_structure(who, kernels, f"Pass forward=lambda model: model(x). Or: {ask}")
-    last = [p for p in kernels if p.residual]
-    if not last:
+    # Inside a rule a preset sees only a part of the model, such as its head.
+    if not kernels or not kernels[0].place.branches:
         raise NoMatchError(f"{who} is for residual networks, but found no residual sum. {ask}")
-    return last
+    return [p for p in kernels if p.residual]

@@ -62,7 +62,7 @@ def gpt2(residual: Globs | None = None, depth: int | None = None, std: float = 0
         ask = f"Pass schemes.gpt2(residual=glob), choosing among {nearest(('proj',), kernels)}, ..."
         if not patterns:
             last = residual_kernels("gpt2", kernels, ask)
-            count = 2 * depth if depth else last[0].place.branches
+            count = 2 * depth if depth else kernels[0].place.branches
         else:
             given = (
                 *named("residual", patterns, kernels),
@@ -112,6 +112,8 @@ def neox() -> Chooser:
     def choose(parameters: Sequence[Parameter]) -> Choices:
         ask = "Use rules, or schemes.gpt2(residual=..., depth=...)."
         last = residual_kernels("neox", of_kind(parameters, PROJECTIONS, "kernel"), ask)
+        if not last:
+            raise ValueError(f"neox reads the width from residual projections, and has none. {ask}")
         width, *others = sorted({sizes(p)[2] for p in last})
         if others:
             raise ValueError(f"neox needs one width, but found {width} and {others[0]}. {ask}")

@@ -145,6 +145,12 @@ def test_a_bias_a_table_and_an_adapter_are_no_branches(scheme):
         jaxinit.describe(zoo.Module(body), np.ones((6, 3), "f4"), scheme=scheme)
 
 
+def test_gpt2_inside_a_rule_for_the_head():
+    rule = jaxinit.Rule(schemes.gpt2(), path="head/*")
+    described = jaxinit.describe(transformer(BLOCKS["pre-norm"]), IDS, scheme=rule)
+    assert described["head/kernel"].initializer == jaxinit.normal(0.02)
+
+
 def test_neox():
     params = params_of(jaxinit.init(transformer(BLOCKS["parallel"], True), KEY, IDS, scheme="neox"))
     assert_fits(params["ScanModule_0/up/kernel"], stats.norm(0, (2 / (5 * WIDTH)) ** 0.5))

@@ -170,7 +170,7 @@ def test_one_error_lists_everything_before_anything_is_drawn():
         "body/kernel (nearest: params/bodie/kernel)",
         "params/bodie/bias (nearest: body/bias)",
         "embed/embedding has shape (40, 16) in the checkpoint, and (50, "
-        "16) in the model; list it in grow=",
+        "16) in the model; if its old",
         "head/BatchNorm_0/mean has shape (5,)",
         "norm/scale is int64 in the checkpoint",
         "grow='embd/*'",
