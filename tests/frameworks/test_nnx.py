@@ -12,7 +12,7 @@ from jax.sharding import PartitionSpec as P
 
 import jaxinit
 from jaxinit import Rule
-from tests.helpers import AUTO, EXPLICIT, KEY, mesh_of, needs_nnx, nnx
+from tests.helpers import AUTO, EXPLICIT, KEY, assert_same_trees, mesh_of, needs_nnx, nnx
 
 pytestmark = [needs_nnx, pytest.mark.usefixtures("standard_promotion")]
 ONES = Rule(jaxinit.ones, role=["kernel", "embedding"])
@@ -137,3 +137,16 @@ def test_sharding_metadata_as_flax_reads_it(how, axis_type, scheme):
         got, expected = jaxinit.init(make, jax.random.key(0), scheme=scheme), make(0)
     assert got.kernel[...].sharding.is_equivalent_to(expected.kernel[...].sharding, 2)
     assert got.kernel[...].is_fully_replicated == (how == "logical")
+
+
+@needs_nnx
+@pytest.mark.parametrize("sharded", [False, True])
+def test_nnxs_counters_stay_real(sharded):
+    def make(key):
+        layer = nnx.Linear(2, 2, rngs=(rngs := nnx.Rngs(key)))
+        assert not isinstance(rngs.default.count[...], jax.core.Tracer)
+        return layer
+
+    device = jax.device_put(0).sharding
+    got = jaxinit.init(make, KEY, out_shardings=device if sharded else None)
+    assert_same_trees(nnx.state(got), nnx.state(make(KEY)))

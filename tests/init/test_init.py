@@ -390,16 +390,3 @@ def test_swapped_operands_never_share_a_program():
 
     got = jaxinit.init(lambda key: [make(key, False), make(key, True)], KEY)
     assert_same_trees(got, [make(KEY, False), make(KEY, True)])
-
-
-@needs_nnx
-@pytest.mark.parametrize("sharded", [False, True])
-def test_nnxs_counters_stay_real(sharded):
-    def make(key):
-        layer = nnx.Linear(2, 2, rngs=(rngs := nnx.Rngs(key)))
-        assert not isinstance(rngs.default.count[...], jax.core.Tracer)
-        return layer
-
-    device = jax.device_put(0).sharding
-    got = jaxinit.init(make, KEY, out_shardings=device if sharded else None)
-    assert_same_trees(nnx.state(got), nnx.state(make(KEY)))

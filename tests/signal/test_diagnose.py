@@ -220,7 +220,7 @@ def test_a_reversed_scan_lists_its_steps_as_they_run():
 
 def test_pooling_spreads_a_gradient_but_does_not_make_it_vanish():
     def body(m, x):
-        return nn.Dense(4)(nn.Dense(4)(x).mean(0))
+        return nn.Dense(4)(nn.Dense(4)(nn.Dense(4)(x).mean(0)))
 
     assert linen_report(Module(body), zoo.noise(10_000, 4) + 1).problem is None
 

@@ -62,7 +62,7 @@ def _slice(
 # Each takes keys as their words, on a last axis.
 _BOOKKEEPING: dict[str, Callable[..., Leaf]] = {
     "random_fold_in": keys.fold_in,
-    "random_split": keys.split,
+    "random_split": lambda x, shape, **_: keys.split(x, shape),
     "random_wrap": lambda x, **_: x,
     "random_unwrap": lambda x: x,
     "slice": _slice,
@@ -112,6 +112,8 @@ def _is_count(var: Var) -> bool:
 
 def _gives_keys_or_counts(equation: JaxprEqn) -> bool:
     output = equation.outvars[0]
+    if equation.params.get("out_sharding") or equation.params.get("sharding"):
+        return False
     if not is_key(output):
         return _is_count(output)
     if equation.primitive.name != "random_split":
