@@ -20,9 +20,9 @@ from jaxinit._signal import statistics, verdict
 from jaxinit._signal.activations import activations
 from jaxinit._signal.graph import Graph, Weight, graph_of, rows_in
 from jaxinit._signal.layers import Layer, Marks, label, layers_of
-from jaxinit._signal.measure import measure
+from jaxinit._signal.measure import Measurement, measure
 from jaxinit._signal.report import Report
-from jaxinit._signal.rows import row_of
+from jaxinit._signal.rows import LayerStats, row_of
 from jaxinit._signal.trace import Trace, traced
 
 
@@ -99,10 +99,12 @@ def diagnose(
         )
     following, trained = activations(trace.jaxpr, layers), _trained(returns)
     first, last = measure(trace, layers, following, trained)
-    rows, moved = (
-        [row_of(call, measured, following.get(call.layer)) for call in flow.calls]
-        for measured in (first, last)
-    )
+
+    def rows_of(measured: Measurement) -> list[LayerStats]:
+        return [row_of(call, measured, following.get(call.layer)) for call in flow.calls]
+
+    rows = rows_of(first)
+    moved = rows if last is first else rows_of(last)
     lengths = [(1, *type_of(atom).shape)[-1] for atom in trace.jaxpr.outvars]
     outputs = [(float(m), float(s), n) for (m, s), n in zip(first.outputs, lengths, strict=True)]
     case = verdict.Case(rows, moved, flow, returns, outputs, list(sizes.values()), limit)

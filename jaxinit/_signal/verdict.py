@@ -9,7 +9,7 @@ from collections.abc import Collection, Iterator, Sequence
 from typing import TypeAlias
 
 from jaxinit._parameters.parameter import Parameter
-from jaxinit._signal.graph import INPUT, Graph, Sources, rows_in
+from jaxinit._signal.graph import INPUT, Graph, Sources, Weight, rows_in
 from jaxinit._signal.layers import is_matrix
 from jaxinit._signal.measure import Measurement
 from jaxinit._signal.problem import Kind, Problem
@@ -166,7 +166,7 @@ def _collapse(case: Case, result: Sources) -> Iterator[Finding]:
         def last_with_axis(
             sources: Sources, spreads: dict[int, float | None] = spreads
         ) -> set[int | str]:
-            found: set[int | str] = {*rows_in(sources), *({INPUT} & sources and [INPUT])}
+            found: set[int | str] = {source for source in sources if not isinstance(source, Weight)}
             for i in reversed(before):
                 if i in found and spreads[i] is None:  # pooled, as before a head
                     found = found - {i} | set(flow.parents(i))
