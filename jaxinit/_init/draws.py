@@ -2,7 +2,6 @@
 
 import hashlib
 import math
-from collections import Counter
 from collections.abc import Callable, Hashable, Mapping, Sequence
 
 import jax
@@ -18,7 +17,7 @@ from jaxinit._init.planning import Plan
 from jaxinit._init.runner import Runner
 from jaxinit._rules.plan import Draw
 from jaxinit._sampling import keys
-from jaxinit._sampling.chunks import LARGE, is_free, is_worth_sharing
+from jaxinit._sampling.chunks import LARGE, has_chunks, is_free
 from jaxinit._sampling.program import typed_key
 from jaxinit._sampling.rounding import wide
 from jaxinit._sampling.running import Job, own_job, shared_job, without_compiler
@@ -83,7 +82,7 @@ def _draw_all(
     else:
         derived = runner.run([Job(_fold_in_words, (key, path)) for path in paths])
     own_key = {id(draw): each for draw, each in zip(random, derived, strict=True)}
-    counts, kin = Counter(draw.program.options for draw in draws), kin_of(model)
+    kin = kin_of(model)
 
     may_share = at_top_level() and not any(placed(draw.parameter.index) for draw in draws)
     leaves, jobs = {}, {}
@@ -92,11 +91,7 @@ def _draw_all(
         is_plain = program.is_elementwise and may_share and is_free(*program.operands)
         if is_plain and not program.random and math.prod(program.shape) < LARGE:
             leaves[index] = without_compiler(program)
-        elif (
-            is_plain
-            and words is not None
-            and is_worth_sharing(program.shape, counts[program.options])
-        ):
+        elif is_plain and program.random and words is not None and has_chunks(program.shape):
             jobs[index] = shared_job(program, own)
         else:
             own = keys.as_key(own) if isinstance(own, np.ndarray) else own

@@ -11,7 +11,7 @@ import jax
 from jaxinit._base.compat import at_top_level, is_jit_disabled
 from jaxinit._base.types import PyTree
 from jaxinit._init.loops import traced_together
-from jaxinit._sampling.chunks import is_committed
+from jaxinit._sampling.chunks import chunk_shapes, is_committed
 from jaxinit._sampling.running import Job
 
 PROGRESS_DELAY, PROGRESS_INTERVAL = 2.0, 0.1  # seconds
@@ -22,7 +22,24 @@ def _signature(job: Job) -> tuple[object, ...]:
     kinds = tuple(
         (jax.typeof(leaf), leaf.sharding if is_committed(leaf) else None) for leaf in leaves
     )
-    return job.function, structure, kinds
+    return job.function, structure, kinds, job.kin
+
+
+def _alike(jobs: Sequence[Job]) -> list[list[int]]:
+    """The positions of the jobs that run one program, or one kernel in chunks of any shape."""
+    groups = defaultdict(list)
+    for position, job in enumerate(jobs):
+        groups[_signature(job)].append(position)
+    return list(groups.values())
+
+
+def _with_chunks(jobs: Sequence[Job]) -> list[Job]:
+    planned = list(jobs)
+    for group in _alike(jobs):
+        shapes = [shape for position in group if (shape := jobs[position].shape) is not None]
+        for position, chunk in zip(group, chunk_shapes(shapes), strict=False):
+            planned[position] = jobs[position]._replace(chunk=chunk)
+    return planned
 
 
 class Runner:
@@ -58,13 +75,11 @@ class Runner:
         if is_jit_disabled():
             return [job.run() for job in jobs]
         if not at_top_level():
-            groups = defaultdict(list)
-            for position, job in enumerate(jobs):
-                groups[_signature(job), job.kin].append(position)
-            return traced_together(jobs, groups.values())
+            return traced_together(jobs, _alike(jobs))
+        jobs = _with_chunks(jobs)
         if self._bar is not None:
             self._bar.total += len(jobs)
-        executables = [self._compile(job) for job in jobs]
+        executables = [self._compile(job.first_step()) for job in jobs]
         results = []
         for executable, job in zip(executables, jobs, strict=True):
             results.append(job.run(executable.result()))
@@ -77,7 +92,7 @@ class Runner:
         signature = _signature(job)
         if signature not in self._compiled:
             # Lowering reads this thread's mesh and settings. Compiling releases the interpreter.
-            lowered = job.function.lower(*job.first_arguments)
+            lowered = job.function.lower(*job.arguments)
             self._compiled[signature] = self._pool.submit(lowered.compile)
             if self._bar is not None:
                 self._bar.update(0)

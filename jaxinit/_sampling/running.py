@@ -14,7 +14,7 @@ from jax import Array
 from jaxinit._base.compat import Primitive, at_top_level, compiler_options, current_trace
 from jaxinit._base.types import Leaf, Placement, PyTree, Shape
 from jaxinit._sampling.bits import from_index, has_fused_bits, on_one_device
-from jaxinit._sampling.chunks import LARGE, chunk_length, filled, is_free, joined
+from jaxinit._sampling.chunks import LARGE, Span, filled, is_free, joined, usual_chunk
 from jaxinit._sampling.program import Program, typed_key
 from jaxinit._sampling.shards import checked, in_shards, is_typed, within_reach
 
@@ -26,24 +26,28 @@ class Job(NamedTuple):
     """A jitted function and its arguments.
 
     Attributes:
-        shape: If given, the function takes a start too, and its chunks make up this shape.
+        shape: If given, the function takes a `Span` too, and its chunks make up this shape.
+        chunk: The shape of those chunks.
         kin: Inside `jit`, only jobs with equal kin may share a loop, and so a sharding.
     """
 
     function: jax.stages.Wrapped
     arguments: tuple[PyTree, ...]
     shape: Shape | None = None
+    chunk: Shape | None = None
     kin: Hashable = None
 
-    @property
-    def first_arguments(self) -> tuple[PyTree, ...]:
-        return self.arguments if self.shape is None else (*self.arguments, np.uint32(0))
+    def first_step(self) -> "Job":
+        """The first call that it makes."""
+        if self.chunk is None:
+            return self
+        return Job(self.function, (*self.arguments, Span(np.uint32(0), self.chunk)))
 
     def run(self, compiled: Callable[..., PyTree] | None = None) -> PyTree:
-        function = compiled or self.function
+        function = functools.partial(compiled or self.function, *self.arguments)
         if self.shape is None:
-            return function(*self.arguments)
-        return joined(functools.partial(function, *self.arguments), self.shape)
+            return function()
+        return joined(function, self.shape, usual_chunk() if self.chunk is None else self.chunk)
 
 
 @lru_cache(maxsize=256)
@@ -69,22 +73,23 @@ def own_job(program: Program, key: Array | None, sharding: Placement = None) -> 
     return Job(_jitted(sharding, top_level, is_typed(sharding)), (program, key))
 
 
-def chunk_of(program: Program, key: Array, start: Array) -> Array:
-    """The entries of an elementwise program from a flat index on."""
-    return program.with_shape((chunk_length(),))(from_index(key, start))
+def chunk_of(program: Program, key: Array, span: Span) -> Array:
+    """Some entries of an elementwise program, in a row."""
+    return program.with_shape((span.size,))(from_index(key, span.start))
 
 
 @functools.cache
-def _chunk_kernel(impl: str) -> jax.stages.Wrapped:
-    def jaxinit_chunk(program: Program, words: Array, start: Array) -> Array:
-        return chunk_of(program, jax.random.wrap_key_data(words, impl=impl), start)
+def _chunk_kernel(impl: str, top_level: bool) -> jax.stages.Wrapped:
+    def jaxinit_chunk(program: Program, words: Array, span: Span) -> Array:
+        key = jax.random.wrap_key_data(words, impl=impl)
+        return chunk_of(program, key, span).reshape(span.shape)
 
-    return jax.jit(jaxinit_chunk, compiler_options=compiler_options())
+    return jax.jit(jaxinit_chunk, compiler_options=compiler_options() if top_level else None)
 
 
 def shared_job(program: Program, words: Leaf, impl: str = "threefry2x32") -> Job:
     """Run an elementwise program in the kernel that all shapes share."""
-    return Job(_chunk_kernel(impl), (program.with_shape(()), words), program.shape)
+    return Job(_chunk_kernel(impl, at_top_level()), (program.with_shape(()), words), program.shape)
 
 
 def without_compiler(program: Program) -> Array:

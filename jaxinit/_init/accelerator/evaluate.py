@@ -12,7 +12,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jaxinit._base.compat import Jaxpr, Literal, Var, at_top_level, compiler_options
+from jaxinit._base.compat import Jaxpr, JaxprEqn, Literal, Var, at_top_level, compiler_options
 from jaxinit._base.types import Leaf, Placement
 from jaxinit._init.accelerator.cut import Piece, cut, is_move
 from jaxinit._init.accelerator.elementwise import chunk_kernel
@@ -22,7 +22,7 @@ from jaxinit._init.runner import Runner
 from jaxinit._jaxpr.fingerprint import Shared
 from jaxinit._jaxpr.rewrite import Unpinned, can_unpin, inlined, mapped
 from jaxinit._jaxpr.walk import Atom, Evaluator, is_key, opened, pruned, type_of
-from jaxinit._sampling.chunks import is_free, is_worth_sharing
+from jaxinit._sampling.chunks import has_chunks, is_free
 from jaxinit._sampling.keys import as_key
 from jaxinit._sampling.running import Job
 from jaxinit._sampling.shards import in_shards, within_reach
@@ -70,6 +70,10 @@ def placed_at(value: Leaf, sharding: Placement) -> Array:
     return jax.jit(lambda same: same, out_shardings=sharding)(value)
 
 
+def _only_reshapes(equation: JaxprEqn) -> bool:
+    return equation.primitive.name == "reshape" and not equation.params.get("sharding")
+
+
 class _Evaluation:
     def __init__(self, jaxpr: Jaxpr, arguments: Sequence[Leaf], wishes: Sequence[Wish]) -> None:
         self._values: dict[Var, Leaf] = dict(zip(jaxpr.invars, arguments, strict=True))
@@ -95,12 +99,11 @@ class _Evaluation:
             batch = []
             for piece in wave:
                 if (results := self._at_once(piece)) is None:
-                    batch.append((piece, Shared.of(piece.jaxpr)))
+                    batch.append(piece)
                 else:
                     self._finish(piece, results)
-            counts = Counter(shared for _, shared in batch)
-            jobs = [self._job(piece, shared, counts[shared]) for piece, shared in batch]
-            for (piece, _), job, results in zip(batch, jobs, runner.run(jobs), strict=True):
+            jobs = [self._job(piece) for piece in batch]
+            for piece, job, results in zip(batch, jobs, runner.run(jobs), strict=True):
                 self._finish(piece, results if job.shape is None else [results])
 
     def _at_once(self, piece: Piece) -> Sequence[Leaf] | None:
@@ -110,19 +113,21 @@ class _Evaluation:
             return Evaluator().walk(piece.jaxpr, self.read(piece.operands))
         if piece.is_bookkeeping:
             return self._own_job(piece, Shared.of(piece.jaxpr)).run()
-        if others or any(piece.placements) or first.primitive.name != "broadcast_in_dim":
+        is_fill = first.primitive.name == "broadcast_in_dim" and all(map(_only_reshapes, others))
+        if not is_fill or any(piece.placements):
             return None
         if not at_top_level():
             return Evaluator().walk(piece.jaxpr, self.read(piece.operands))
-        array = constant_array(first.primitive.name, self.read(piece.operands), first.params)
+        params = first.params | {"shape": type_of(piece.outputs[0]).shape}
+        array = constant_array(first.primitive.name, self.read(piece.operands), params)
         return None if array is None else [array]
 
-    def _job(self, piece: Piece, shared: Shared, count: int) -> Job:
-        shape = type_of(piece.outputs[0]).shape
-        if self._may_share and is_worth_sharing(shape, count):
-            is_ready = is_free(*(self._values[a] for a in piece.operands if isinstance(a, Var)))
-            if is_ready and (kernel := chunk_kernel(shared)):
-                return Job(kernel, tuple(self.read(piece.operands, as_words=True)), shape)
+    def _job(self, piece: Piece) -> Job:
+        shape, shared = type_of(piece.outputs[0]).shape, Shared.of(piece.jaxpr)
+        operands = (self._values[a] for a in piece.operands if isinstance(a, Var))
+        may_share = self._may_share and has_chunks(shape) and is_free(*operands)
+        if may_share and (kernel := chunk_kernel(shared, at_top_level())):
+            return Job(kernel, tuple(self.read(piece.operands, as_words=True)), shape)
         return self._own_job(piece, shared)
 
     def _own_job(self, piece: Piece, shared: Shared) -> Job:
