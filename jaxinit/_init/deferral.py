@@ -6,13 +6,12 @@ runs as it does in a direct call.
 """
 
 import contextlib
-import dataclasses
 import enum
 import functools
 import itertools
 import weakref
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from typing import Any, NamedTuple, TypeGuard, cast
+from collections.abc import Hashable, Iterator, Sequence
+from typing import Any, NamedTuple, TypeGuard
 
 import jax
 import jax.numpy as jnp
@@ -21,7 +20,6 @@ from jax import Array
 from jax.sharding import Sharding
 
 from jaxinit._base.compat import (
-    Jaxpr,
     JaxprEqn,
     Literal,
     Primitive,
@@ -41,17 +39,10 @@ from jaxinit._base.compat import (
 from jaxinit._base.types import Leaf, PyTree
 from jaxinit._init.accelerator.evaluate import Wish, evaluate
 from jaxinit._init.accelerator.host import cast_number, constant_array
+from jaxinit._init.promises import Needs, Operation, Promise, ancestry, program_of
 from jaxinit._init.runner import Runner
-from jaxinit._jaxpr.rewrite import frozen, traits
-from jaxinit._jaxpr.walk import Atom, Evaluator, assembled, type_of
-
-
-class Needs(enum.IntEnum):
-    """What a value depends on."""
-
-    NOTHING = 0
-    KEY = 1
-    UNKNOWN_INPUT = 2
+from jaxinit._jaxpr.rewrite import Traits, frozen, traits
+from jaxinit._jaxpr.walk import Evaluator, type_of
 
 
 class Eager(enum.Enum):
@@ -60,55 +51,6 @@ class Eager(enum.Enum):
     ALL = "as in a direct call"
     SCALARS = "as under jit but for scalars"  # `jnp.zeros(device=)` places only a real fill value
     NONE = "as under jit"
-
-
-class _Operation(NamedTuple):
-    order: int
-    equation: JaxprEqn
-    operands: list["Promise"]
-
-
-@dataclasses.dataclass(eq=False, slots=True)
-class Promise:
-    """A value that is known, or the operation that gives it.
-
-    Attributes:
-        placed: Whether it, or what it is made from, was put on devices of the model's choosing.
-        array: The `Deferred` that stands for it, while the model holds on to that.
-    """
-
-    atom: Atom
-    needs: Needs = Needs.NOTHING
-    placed: bool = False
-    value: Leaf = None
-    operation: _Operation | None = None
-    array: Callable[[], object] = lambda: None
-
-
-def ancestry(promises: Iterable[Promise], *, whole: bool = False) -> list[Promise]:
-    """These, and all that they need: back to known values or, if `whole`, to the very start."""
-    found = list(dict.fromkeys(promises))
-    seen = set(found)
-    for promise in found:
-        if promise.operation and (whole or promise.value is None):
-            found += (
-                new := [p for p in dict.fromkeys(promise.operation.operands) if p not in seen]
-            )
-            seen.update(new)
-    return found
-
-
-def program_of(promises: Sequence[Promise], *, whole: bool = False) -> tuple[Jaxpr, list[Promise]]:
-    """A jaxpr that gives these values, and the promises of its arguments."""
-    operations, sources = {}, []
-    for promise in ancestry(promises, whole=whole):
-        if promise.operation and (whole or promise.value is None):
-            operations[promise.operation.order] = promise.operation.equation
-        elif isinstance(promise.atom, Var):
-            sources.append(promise)
-    equations = [operations[order] for order in sorted(operations)]
-    inputs = [cast(Var, source.atom) for source in sources]
-    return assembled(inputs, equations, [promise.atom for promise in promises]), sources
 
 
 class Deferred(Tracer):
@@ -194,6 +136,12 @@ def _settings() -> tuple[bool, object]:
     return jax.enable_x64.value, jax.default_device.value
 
 
+class _Outcome(NamedTuple):
+    kinds: list[Any]
+    effects: object
+    traits: Traits
+
+
 class Deferral(Trace):
     """Notes the operations that depend on a key, and runs those that cannot wait.
 
@@ -213,6 +161,7 @@ class Deferral(Trace):
         self.eager, self._effects = eager, effects
         self._parent, self._top_level, self._settings = current_trace(), at_top_level(), _settings()
         self._orders = itertools.count()
+        self._outcomes: dict[Hashable, _Outcome] = {}
         self.computed_early = self.let_draws_out = self.has_own_seed = self.is_finished = False
         self.key_sharding: Any = None
         self.takes_programs = self._top_level and jax.sharding.get_abstract_mesh().empty
@@ -300,10 +249,9 @@ class Deferral(Trace):
         self.has_own_seed |= primitive.name.startswith("random_") and not waits
         if self.eager is Eager.ALL and not waits:
             return self._run(primitive, operands, params)
-        kinds, effects = primitive.abstract_eval(*map(jax.typeof, operands), **params)
-        kinds = kinds if primitive.multiple_results else [kinds]
-        places, embeds = traits(primitive.name, params)
-        are_arrays = all(isinstance(k, ShapedArray) for k in (*kinds, *map(jax.typeof, operands)))
+        given = list(map(jax.typeof, operands))
+        kinds, effects, (places, embeds) = self._outcome(primitive, given, params)
+        are_arrays = all(isinstance(kind, ShapedArray) for kind in (*kinds, *given))
         at_once = (
             not are_arrays  # a mutable reference
             or (self._effects and (effects or params.get("compiler_options_kvs")))
@@ -316,6 +264,18 @@ class Deferral(Trace):
         results = self._note(primitive, list(map(self.promise_of, operands)), params, kinds, places)
         return results if primitive.multiple_results else results[0]
 
+    def _outcome(self, primitive: Primitive, given: list[Any], params: Any) -> _Outcome:
+        """Worked out once, since layers repeat."""
+        question = primitive, _settings(), jax.sharding.get_abstract_mesh(), *given, *params.items()
+        with contextlib.suppress(KeyError, TypeError):  # a few parameters cannot be hashed
+            return self._outcomes[question]
+        kinds, effects = primitive.abstract_eval(*given, **params)
+        kinds = kinds if primitive.multiple_results else [kinds]
+        outcome = _Outcome(kinds, effects, traits(primitive.name, params))
+        with contextlib.suppress(TypeError):
+            self._outcomes[question] = outcome
+        return outcome
+
     def _note(
         self, primitive: Primitive, operands: list[Promise], params: Any, kinds: Any, places: bool
     ) -> list[Deferred]:
@@ -327,7 +287,7 @@ class Deferral(Trace):
             return [Deferred(self, self.promise_of(number))]
         outputs, atoms = list(map(Var, kinds)), [operand.atom for operand in operands]
         equation = new_jaxpr_eqn(atoms, outputs, primitive, params, set())
-        operation = _Operation(next(self._orders), equation, operands)
+        operation = Operation(next(self._orders), equation, operands)
         needs = max((operand.needs for operand in operands), default=Needs.NOTHING)
         placed = places or any(operand.placed for operand in operands)
         return [Deferred(self, Promise(var, needs, placed, None, operation)) for var in outputs]

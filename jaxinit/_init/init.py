@@ -19,10 +19,11 @@ from jaxinit._frameworks import adapter_for
 from jaxinit._frameworks.pytree import Example, Forward, Model
 from jaxinit._init.accelerator.cut import is_split, pin
 from jaxinit._init.accelerator.evaluate import Wish
-from jaxinit._init.deferral import Deferral, Deferred, Promise
+from jaxinit._init.deferral import Deferral, Deferred
 from jaxinit._init.draws import kin_of, new_leaves, params_key, placement
 from jaxinit._init.meshes import on_any_mesh
 from jaxinit._init.planning import Plan, Task, described, planned
+from jaxinit._init.promises import Promise
 from jaxinit._init.runner import Runner
 from jaxinit._init.tracing import deferred_model
 from jaxinit._rules.rules import Scheme, as_steps

@@ -11,7 +11,8 @@ from jaxinit._base.objects import survey
 from jaxinit._base.types import Leaf
 from jaxinit._frameworks.conventions import by_convention
 from jaxinit._frameworks.pytree import Example, Forward, Model
-from jaxinit._init.deferral import Deferral, Eager, Needs, program_of, shape_of
+from jaxinit._init.deferral import Deferral, Eager, shape_of
+from jaxinit._init.promises import Needs, program_of
 from jaxinit._init.tracing import blames_tracing
 from jaxinit._parameters.parameter import Parameter
 from jaxinit._parameters.reader import read

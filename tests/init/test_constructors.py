@@ -312,3 +312,17 @@ def test_a_constructor_may_delete_what_it_has_used():
         return weights
 
     np.testing.assert_allclose(jaxinit.init(make, KEY), make(KEY), rtol=1e-6)
+
+
+def test_a_constructor_that_differentiates_a_custom_rule():
+    @jax.custom_vjp
+    def halved_gradient(x):
+        return x
+
+    halved_gradient.defvjp(lambda x: (x, None), lambda _, g: (g / 2,))
+
+    def make(key):
+        x = jax.random.normal(key, (3,))
+        return jax.grad(lambda x: (halved_gradient(x) ** 2).sum())(x)
+
+    assert_same_trees(jaxinit.init(make, KEY), make(KEY))
