@@ -43,6 +43,7 @@ from jaxinit._init.promises import Needs, Operation, Promise, ancestry, program_
 from jaxinit._init.runner import Runner
 from jaxinit._jaxpr.rewrite import Traits, frozen, traits
 from jaxinit._jaxpr.walk import Evaluator, type_of
+from jaxinit._sampling.chunks import may_share
 
 
 class Eager(enum.Enum):
@@ -164,7 +165,7 @@ class Deferral(Trace):
         self._outcomes: dict[Hashable, _Outcome] = {}
         self.computed_early = self.let_draws_out = self.has_own_seed = self.is_finished = False
         self.key_sharding: Any = None
-        self.takes_programs = self._top_level and jax.sharding.get_abstract_mesh().empty
+        self.takes_programs = may_share()
         self.requires_low = self._parent.requires_low
         self._borrowed: list[Array] = []
         if may_mutate:

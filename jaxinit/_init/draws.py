@@ -17,7 +17,8 @@ from jaxinit._init.planning import Plan
 from jaxinit._init.runner import Runner
 from jaxinit._rules.plan import Draw
 from jaxinit._sampling import keys
-from jaxinit._sampling.chunks import LARGE, has_chunks, is_free
+from jaxinit._sampling.bits import is_default_threefry
+from jaxinit._sampling.chunks import LARGE, has_chunks, may_share
 from jaxinit._sampling.program import typed_key
 from jaxinit._sampling.rounding import wide
 from jaxinit._sampling.running import Job, own_job, shared_job, without_compiler
@@ -76,23 +77,26 @@ def _draw_all(
     """Return the new leaves by their index."""
     random = [draw for draw in draws if draw.program.random]
     paths = np.array([_path_words(draw.seed) for draw in random], np.uint32).reshape(-1, 2)
-    words = keys.words_of(key) if random and at_top_level() else None
+    top_level = at_top_level()
+    words = keys.words_of(key) if random and top_level else None
     if words is not None:
         derived = list(keys.fold_in(keys.fold_in(words, paths[:, 0]), paths[:, 1]))
     else:
         derived = runner.run([Job(_fold_in_words, (key, path)) for path in paths])
-    own_key = {id(draw): each for draw, each in zip(random, derived, strict=True)}
+    own_key: dict[int, Leaf] = {id(draw): each for draw, each in zip(random, derived, strict=True)}
     kin = kin_of(model)
 
-    may_share = at_top_level() and not any(placed(draw.parameter.index) for draw in draws)
+    is_unplaced = not any(placed(draw.parameter.index) for draw in draws)
+    has_words = words is not None if top_level else bool(random) and is_default_threefry(key)
     leaves, jobs = {}, {}
     for draw in draws:
-        program, index, own = draw.program, draw.parameter.index, own_key.get(id(draw))
-        is_plain = program.is_elementwise and may_share and is_free(*program.operands)
-        if is_plain and not program.random and math.prod(program.shape) < LARGE:
+        program, index = draw.program, draw.parameter.index
+        own: Leaf = own_key.get(id(draw))
+        is_plain = program.is_elementwise and is_unplaced and may_share(*program.operands)
+        if is_plain and top_level and not program.random and math.prod(program.shape) < LARGE:
             leaves[index] = without_compiler(program)
-        elif is_plain and program.random and words is not None and has_chunks(program.shape):
-            jobs[index] = shared_job(program, own)
+        elif is_plain and program.random and has_words and has_chunks(program.shape):
+            jobs[index] = shared_job(program, own if top_level else jax.random.key_data(own))
         else:
             own = keys.as_key(own) if isinstance(own, np.ndarray) else own
             jobs[index] = own_job(program, own, placed(index))._replace(kin=kin(index))

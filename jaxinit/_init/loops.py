@@ -1,7 +1,12 @@
-"""Inside a user's `jit`: equal jobs in one loop, so that XLA compiles their sampler once."""
+"""Inside a user's `jit`: many jobs as one, so that XLA compiles their sampler once.
+
+Equal jobs run in a loop. Jobs in chunks, whatever their shapes, are rows of one array.
+"""
 
 import functools
-from collections.abc import Callable, Iterable, Sequence
+import itertools
+import math
+from collections.abc import Callable, Mapping, Sequence
 
 import jax
 import jax.numpy as jnp
@@ -9,44 +14,96 @@ import numpy as np
 from jax import Array, lax
 
 from jaxinit._base.arguments import is_key_dtype
-from jaxinit._base.types import Leaf, PyTree
+from jaxinit._base.types import Leaf, PyTree, Shape
 from jaxinit._sampling.bits import is_default_threefry
+from jaxinit._sampling.chunks import Span
 from jaxinit._sampling.rounding import namespace
 from jaxinit._sampling.running import Job
 
-_LEAST_TEMPORARY_BYTES = 256 << 20
+_LEAST_TEMPORARY_BYTES = 256 * 10**6
+_ROW = 2**12  # entries
 
 
-def traced_together(jobs: Sequence[Job], groups: Iterable[list[int]]) -> list[PyTree]:
+def traced_together(jobs: Sequence[Job], groups: Sequence[list[int]]) -> list[PyTree]:
     """Return each job's result. `groups` lists the positions of jobs with equal programs."""
-    kinds = [
-        (g, jax.tree.leaves(jax.eval_shape(jobs[g[0]].function, *jobs[g[0]].arguments)))
-        for g in groups
-    ]
-    sizes = [sum(x.size * x.dtype.itemsize for x in made) for _, made in kinds]
-    total = sum(size * len(group) for size, (group, _) in zip(sizes, kinds, strict=True))
-    room = max(total // 10, _LEAST_TEMPORARY_BYTES) // 2  # for a loop's stack, and a copy of it
+    kinds = [jax.tree.leaves(jax.eval_shape(_sample(jobs[group[0]]).run)) for group in groups]
+    sizes = {
+        position: _rows(jobs[position]) * sum(x.size * x.dtype.itemsize for x in made)
+        for group, made in zip(groups, kinds, strict=True)
+        for position in group
+    }
+    total = sum(sizes.values())
+    room = max(total // 10, _LEAST_TEMPORARY_BYTES) // 2  # for a stack, and a copy of it
 
     results: dict[int, PyTree] = {}
-    for size, (group, made) in zip(sizes, kinds, strict=True):
+    for group, made in zip(groups, kinds, strict=True):
         only_keys = all(is_default_threefry(x) for x in made)
-        most = len(group) if only_keys else room // max(size, 1) if _is_draw(jobs[group[0]]) else 1
-        count = -(-len(group) // max(most, 1))
-        for part in (group[i::count] for i in range(count)):
-            run = functools.partial(_together, [jobs[position] for position in part], only_keys)
+        most = math.inf if only_keys else room if _is_draw(jobs[group[0]]) else 0
+        parts = _evenly(group, sizes, most)
+        rows = max(sum(_rows(jobs[i]) for i in part) * (len(part) > 1) for part in parts)
+        for part in parts:
+            run = functools.partial(_together, [jobs[i] for i in part], only_keys, rows)
             is_large = len(part) > 1 and not only_keys and total > room
             results.update(zip(part, _apart(run) if is_large else run(), strict=True))
     return [results[position] for position in range(len(jobs))]
 
 
-def _together(jobs: Sequence[Job], at_once: bool) -> list[PyTree]:
+def _rows(job: Job) -> int:
+    return 1 if job.shape is None else -(-math.prod(job.shape) // _ROW)
+
+
+def _sample(job: Job) -> Job:
+    """The job, or one row of it."""
+    return job if job.shape is None else job._replace(shape=(_ROW,), chunk=(_ROW,))
+
+
+def _evenly(group: list[int], sizes: Mapping[int, int], most: float) -> list[list[int]]:
+    """Few parts of about one size, none above `most` unless it is a single job."""
+    fitting = sorted((i for i in group if sizes[i] <= most), key=lambda i: -sizes[i])
+    count = max(math.ceil(sum(map(sizes.__getitem__, fitting)) / max(most, 1)), 1)
+    while any(sum(map(sizes.__getitem__, fitting[i::count])) > most for i in range(count)):
+        count += 1
+    parts = [sorted(fitting[i::count]) for i in range(count) if fitting]
+    return parts + [[i] for i in group if sizes[i] > most]
+
+
+def _together(jobs: Sequence[Job], at_once: bool, rows: int) -> list[PyTree]:
+    first = jobs[0]
     if len(jobs) == 1:
-        return [jobs[0].run()]
-    run, stacks = _over_stacks(jobs)
+        return [first._replace(chunk=first.shape).run()]
+    stacks = _stacks(jobs)
+    if first.shape is not None:
+        shapes = tuple(job.shape for job in jobs)
+        return _packed(first.function, first.arguments, stacks, shapes, rows)
+    run = functools.partial(_call, first.function, first.arguments)
     at_once = at_once or not stacks
     stacked = jax.vmap(run, axis_size=len(jobs))(stacks) if at_once else lax.map(run, stacks)
     steps = (functools.partial(lax.index_in_dim, index=i, keepdims=False) for i in range(len(jobs)))
     return [jax.tree.map(step, stacked) for step in steps]
+
+
+@jax.jit(static_argnums=(0, 3, 4))
+def _packed(
+    function: Callable[..., Array], arguments: PyTree, stacks: dict[int, Array],
+    shapes: tuple[Shape, ...], rows: int,
+) -> list[Array]:  # fmt: skip
+    """Draw all shapes in one kernel. With as many `rows`, another call reuses that kernel."""
+    sizes = list(map(math.prod, shapes))
+    starts = [np.arange(0, size, _ROW, dtype=np.uint32) for size in sizes]
+    counts = list(map(len, starts))
+    owners = np.resize(np.repeat(range(len(shapes)), counts), rows)
+
+    def row(own: dict[int, Array], start: Leaf) -> Array:
+        return _call(function, arguments, own, Span(start, (_ROW,)))
+
+    by_row = jax.tree.map(lambda stack: lax.optimization_barrier(stack[owners]), stacks)
+    # Apart, or XLA would copy the sampler into each slice.
+    whole = _apart(lambda: jax.vmap(row)(by_row, np.resize(np.concatenate(starts), rows)).ravel())
+    offsets = itertools.accumulate((_ROW * count for count in counts), initial=0)
+    return [
+        lax.slice_in_dim(whole, offset, offset + size).reshape(shape)
+        for offset, size, shape in zip(offsets, sizes, shapes, strict=False)
+    ]
 
 
 def _apart(run: Callable[[], PyTree]) -> PyTree:
@@ -63,11 +120,8 @@ def _is_draw(job: Job) -> bool:
     return has_key and all(np.size(x) <= 64 for x in given)
 
 
-def _over_stacks(
-    jobs: Sequence[Job],
-) -> tuple[Callable[[dict[int, Array]], PyTree], dict[int, Array]]:
-    """The jobs' function of the arguments in which they differ, and those arguments stacked."""
-    first, structure = jax.tree.flatten(jobs[0].arguments)
+def _stacks(jobs: Sequence[Job]) -> dict[int, Array]:
+    """The leaves of the arguments in which the jobs differ, stacked, by position."""
     stacks: dict[int, Leaf] = {}
     for position, each in enumerate(
         zip(*(jax.tree.leaves(job.arguments) for job in jobs), strict=True)
@@ -80,10 +134,14 @@ def _over_stacks(
             stacks[position] = (
                 jnp.stack(each) if xp is jnp else np.stack(each).astype(jax.typeof(each[0]).dtype)
             )
+    return stacks
 
-    def run(own: dict[int, Array]) -> PyTree:
-        return jobs[0].function(
-            *jax.tree.unflatten(structure, [own.get(i, x) for i, x in enumerate(first)])
-        )
 
-    return run, stacks
+def _call(
+    function: Callable[..., PyTree], arguments: PyTree, own: dict[int, Array], *rest: Span
+) -> PyTree:
+    """Call with one entry of each stack in the place of those arguments."""
+    leaves, structure = jax.tree.flatten(arguments)
+    return function(
+        *jax.tree.unflatten(structure, [own.get(i, x) for i, x in enumerate(leaves)]), *rest
+    )

@@ -173,7 +173,8 @@ def has_fused_bits(key: Array, shape: Shape = ()) -> bool:
     return is_threefry or key.dtype == jax.random.key_dtype("philox4x32")
 
 
-def _is_flat() -> bool:
+def is_on_one_device() -> bool:
+    """Whether nothing that is traced here can be sharded."""
     has_no_mesh = jax.sharding.get_abstract_mesh().empty
     return has_no_mesh and (_ON_ONE_DEVICE.get() or jax.device_count() == 1)
 
@@ -183,7 +184,7 @@ def random_bits(key: Array, width: int, shape: Shape) -> Array:
     if not has_fused_bits(key, shape):
         return jax.random.bits(key, shape, f"uint{width}")
     generator = _GENERATORS[str(jax.random.key_impl(key))]
-    return generator(jax.random.key_data(key), width, shape, flat=_is_flat())
+    return generator(jax.random.key_data(key), width, shape, flat=is_on_one_device())
 
 
 @cache
@@ -202,7 +203,7 @@ def fused(key: Array, shape: Shape) -> Array:
     """Return a key on which `jax.random`'s samplers draw the bits of `random_bits`."""
     if not has_fused_bits(key, shape):
         return key
-    impl = _key_type(str(jax.random.key_impl(key)), 2, _is_flat())
+    impl = _key_type(str(jax.random.key_impl(key)), 2, is_on_one_device())
     return jax.random.wrap_key_data(jax.random.key_data(key), impl=impl)
 
 

@@ -16,8 +16,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jaxinit._base.compat import is_jit_disabled, is_traced
+from jaxinit._base.compat import at_top_level, is_jit_disabled, is_traced
 from jaxinit._base.types import Leaf, Shape
+from jaxinit._sampling.bits import is_on_one_device
 
 # From so many entries, a shape's own kernel is soon compiled, for the time that it runs.
 LARGE = 2**24
@@ -79,6 +80,11 @@ def is_free(*operands: Leaf) -> bool:
     if not jax.sharding.get_abstract_mesh().empty or is_jit_disabled():
         return False
     return not any(is_traced(x) or is_committed(x) for x in operands)
+
+
+def may_share(*operands: Leaf) -> bool:
+    """Whether a draw from these operands can be cut into chunks: it is on no device but one."""
+    return is_free(*operands) if at_top_level() else is_on_one_device()
 
 
 def joined(kernel: Callable[[Span], Array], shape: Shape, chunk: Shape) -> Array:

@@ -1,5 +1,7 @@
 """Few programs, whatever the shapes, and never a wrong match."""
 
+import functools
+
 import flax.linen as nn
 import jax
 import jax.numpy as jnp
@@ -9,6 +11,9 @@ from jax.sharding import NamedSharding
 from jax.sharding import PartitionSpec as P
 
 import jaxinit
+from jaxinit._base.compat import retraced
+from jaxinit._init import loops
+from jaxinit._sampling import chunks
 from tests import zoo
 from tests.helpers import (
     AUTO,
@@ -50,18 +55,28 @@ NEAR_TWINS = [
 ]
 
 
-@pytest.mark.parametrize("seed", range(3))
-def test_near_twins_in_any_shapes(seed):
+@pytest.fixture
+def one_device(monkeypatch):
+    """A machine with one device. The traces that this leaves must not serve a sharded draw."""
+    monkeypatch.setattr(jax, "device_count", lambda: 1)
+    with retraced():
+        yield
+
+
+@pytest.mark.parametrize(("seed", "in_jit"), [(0, False), (1, False), (2, False), (3, True)])
+def test_near_twins_in_any_shapes(seed, in_jit, request):
     rng = np.random.default_rng(seed)
     shapes = [tuple(map(int, rng.integers(1, 5, 2))), (3, 3)]
-    draws = [*ELEMENTWISE, *NEAR_TWINS[seed::3]]
+    draws = [*ELEMENTWISE, *(NEAR_TWINS if in_jit else NEAR_TWINS[seed::3])]
 
     def make(key):
         keys = iter(jax.random.split(key, 2 * len(draws)))
         return [draw(next(keys), shape) for draw in draws for shape in shapes]
 
-    got, expected = jaxinit.init(make, KEY), jax.jit(make)(KEY)
-    assert_same_trees(got, expected)
+    expected, init = jax.jit(make)(KEY), functools.partial(jaxinit.init, make)
+    if in_jit:
+        request.getfixturevalue("one_device")
+    assert_same_trees((jax.jit(init) if in_jit else init)(KEY), expected)
 
 
 @pytest.mark.parametrize("draw", ELEMENTWISE)
@@ -75,6 +90,24 @@ def test_a_new_shape_compiles_nothing_and_has_its_own_kernels_values(draw):
         got = make((301, 501))
     assert not seen
     assert_same_trees(got, make((301, 501), out_shardings=jax.device_put(0).sharding), tolerance=0)
+
+
+def test_shapes_of_one_size_share_a_kernel_and_lend_it(monkeypatch):
+    monkeypatch.setattr(chunks, "usual_chunk", lambda: (16,))
+    shapes = [(30, 20), (2, 300), (600,), (30, 20), (7, 100), (5, 80)]
+
+    def make(key):
+        return [
+            jnp.tanh(normal(k, s)) for k, s in zip(jax.random.split(key, 6), shapes, strict=True)
+        ]
+
+    assert chunks.chunk_shapes(shapes) == [(30, 20)] * 4 + [(16,)] * 2
+    shapes[4] = (11, 100)
+    assert chunks.chunk_shapes(shapes) == [(30, 20)] * 6
+    with compilations() as seen:
+        got = jaxinit.init(make, KEY)
+    assert len(seen) == 1
+    assert_same_trees(got, make(KEY))
 
 
 @pytest.mark.parametrize("key", [KEY, jax.random.PRNGKey(0)], ids=["typed", "legacy"])
@@ -146,7 +179,44 @@ def test_inside_jit_draws_stay_in_their_shards(way, scheme):
     assert_same_trees(jax.device_get(got), make(KEY))
 
 
-def test_inside_jit_temporaries_are_bounded():
+@pytest.mark.usefixtures("one_device")
+@pytest.mark.parametrize("scheme", [None, "pytorch"])
+@pytest.mark.parametrize("kernel_init", [nn.initializers.he_normal(), jaxinit.he_normal()])
+def test_inside_jit_on_one_device_all_shapes_share_a_sampler(kernel_init, scheme):
+    def make(key, widths):
+        layers = [nn.Dense(width, kernel_init=kernel_init) for width in widths]
+        return jaxinit.init(nn.Sequential(layers), key, np.ones(3, "f4"), scheme=scheme)
+
+    few, many = (5, 6), (5, 70, 130, 1, 64, 64)
+    programs = [jax.jit(make, static_argnums=1).lower(KEY, w).compile() for w in (few, many)]
+    shallow, deep = (program.as_text().count(" xor(") for program in programs)
+    assert 0 < deep <= shallow
+    assert_same_trees(programs[1](KEY), make(KEY, many))
+
+
+@pytest.mark.usefixtures("one_device")
+def test_draws_that_need_several_turns_under_vmap_and_grad(monkeypatch):
+    monkeypatch.setattr(loops, "_LEAST_TEMPORARY_BYTES", 150_000)
+    shapes = [(70, 70), (9,), (200, 100), (), (3, 2000), (4096,), (4097,)]
+
+    def make(key, scale):
+        keys = jax.random.split(key, len(shapes))
+        return [(i + 1) * (scale * normal(keys[i], shape)) for i, shape in enumerate(shapes)]
+
+    def both(function):
+        def loss(scale, key):
+            drawn = function(key, scale)
+            return sum(x.ravel()[-1] for x in drawn), drawn
+
+        keys = jax.random.split(KEY)
+        return jax.jit(jax.vmap(jax.grad(loss, has_aux=True), (None, 0)))(np.float32(2), keys)
+
+    assert_same_trees(both(functools.partial(jaxinit.init, make)), both(make))
+
+
+@pytest.mark.parametrize("devices", ["one_device", "standard_promotion"], ids=["one", "several"])
+def test_inside_jit_temporaries_are_bounded(devices, request):
+    request.getfixturevalue(devices)
     x = jax.ShapeDtypeStruct((2048,), "f4")
     program = jax.jit(lambda key: jaxinit.init(Deep(24, 2048), key, x)).lower(KEY).compile()
     memory = program.memory_analysis()

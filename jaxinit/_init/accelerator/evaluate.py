@@ -22,7 +22,7 @@ from jaxinit._init.runner import Runner
 from jaxinit._jaxpr.fingerprint import Shared
 from jaxinit._jaxpr.rewrite import Unpinned, can_unpin, inlined, mapped
 from jaxinit._jaxpr.walk import Atom, Evaluator, is_key, opened, pruned, type_of
-from jaxinit._sampling.chunks import has_chunks, is_free
+from jaxinit._sampling.chunks import has_chunks, may_share
 from jaxinit._sampling.keys import as_key
 from jaxinit._sampling.running import Job
 from jaxinit._sampling.shards import in_shards, within_reach
@@ -82,7 +82,7 @@ class _Evaluation:
         }
         equations = list(map(with_free_index, without_bookkeeping(jaxpr.eqns, self._values)))
         self._pieces = cut(equations, {var: wish.placement for var, wish in self._wishes.items()})
-        self._may_share = at_top_level() and not any(wish.placement for wish in wishes)
+        self._is_unplaced = not any(wish.placement for wish in wishes)
         self._readers = Counter(a for p in self._pieces for a in p.operands if isinstance(a, Var))
 
     def read(self, atoms: Sequence[Atom], *, as_words: bool = False) -> list[Leaf]:
@@ -125,8 +125,8 @@ class _Evaluation:
     def _job(self, piece: Piece) -> Job:
         shape, shared = type_of(piece.outputs[0]).shape, Shared.of(piece.jaxpr)
         operands = (self._values[a] for a in piece.operands if isinstance(a, Var))
-        may_share = self._may_share and has_chunks(shape) and is_free(*operands)
-        if may_share and (kernel := chunk_kernel(shared, at_top_level())):
+        fits = self._is_unplaced and has_chunks(shape) and may_share(*operands)
+        if fits and (kernel := chunk_kernel(shared, at_top_level())):
             return Job(kernel, tuple(self.read(piece.operands, as_words=True)), shape)
         return self._own_job(piece, shared)
 
