@@ -1,6 +1,7 @@
 """`calibrate`: rescale each layer until its output has a given std on a batch."""
 
 import functools
+import logging
 from collections import defaultdict
 from collections.abc import Hashable, Iterable, Mapping
 
@@ -20,6 +21,9 @@ from jaxinit._signal.statistics import first_entries, is_zero, moments, quickly_
 from jaxinit._signal.tapping import State, Tapping
 from jaxinit._signal.trace import traced
 
+logger = logging.getLogger("jaxinit")
+
+_TOLERANCE, _MOST_PASSES = 0.005, 30
 _ROUNDING = 1e-6  # of its mean, by which a constant output may vary
 
 
@@ -35,8 +39,9 @@ def calibrate(
     """Rescale each layer's kernel and bias, in call order, until its output has this std.
 
     This is LSUV ([Mishkin and Matas, 2016](https://arxiv.org/abs/1511.06422)), in one compiled
-    pass. Each step of a scanned stack gets its own factor. A shared kernel is set at its first use.
-    A zero kernel and an embedding stay as they are. Under a weight norm, its scale changes.
+    pass, which then runs again to check the result. Each step of a scanned stack gets its own
+    factor. A shared kernel is set at its first use. A zero kernel and an embedding stay as they
+    are. Under a weight norm, its scale changes.
 
     Args:
         model: A linen module, an nnx model, or any pytree of weights.
@@ -99,10 +104,30 @@ def calibrate(
         start[i] = np.asarray(is_zero(given.leaves[i], kept=tuple(varying[i])), np.float32)
     if any(factor.any() for factor in start.values()):
         factors, _ = run(start, trace.arguments)
-    _check(sites.values(), factors := jax.device_get(factors))
-    changed = {i: _rescaled(given.leaves[i], factor) for i, factor in factors.items()}
-    placed = {i: given.leaves[i].sharding for i in changed if is_committed(given.leaves[i])}
-    return given.rebuilt(changed | {i: jax.device_put(changed[i], s) for i, s in placed.items()})
+
+    # A pass misses what reads a layer's weights or its product by another way, so it is checked.
+    arguments, weights = list(trace.arguments), {i: given.leaves[i] for i in shapes}
+    for _ in range(_MOST_PASSES):
+        _check(sites.values(), factors := jax.device_get(factors))
+        weights = {i: _with_factor(weights[i], factor) for i, factor in factors.items()}
+        for i, weight in weights.items():
+            arguments[trace.positions[i]] = weight
+        factors = jax.device_get(run(start, arguments)[0])
+        if all(_is_settled(factors[i], weights[i].dtype) for i in kernels):
+            break
+    else:
+        logger.warning("calibrate did not settle in %d passes. See jaxinit.diagnose.", _MOST_PASSES)
+    return given.rebuilt(weights)
+
+
+def _with_factor(weight: Leaf, factor: np.ndarray) -> Array:
+    new = _rescaled(weight, factor)
+    return jax.device_put(new, weight.sharding) if is_committed(weight) else new
+
+
+def _is_settled(factor: np.ndarray, dtype: np.dtype) -> bool:
+    tolerance = max(_TOLERANCE, 2 * float(jnp.finfo(dtype).eps))
+    return bool(((factor == 0) | (abs(factor - 1) <= tolerance)).all())
 
 
 class _Scaling(Tapping[Site]):

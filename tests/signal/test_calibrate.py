@@ -172,3 +172,23 @@ def test_errors(body, message):
     model, variables = Patient(None, body).start()
     with pytest.raises(ValueError, match=message):
         jaxinit.calibrate(model, X, variables=variables)
+
+
+def test_a_product_that_is_also_read_before_its_bias():
+    rng = np.random.default_rng(0)
+    x = rng.normal(size=(64, 16)).astype("f4")
+    layers = [
+        {"w": rng.normal(0, 0.02, (16, 16)).astype("f4"), "b": rng.normal(0, 0.01, 16).astype("f4")}
+        for _ in range(6)
+    ]
+
+    def outputs(layers):
+        h, seen = x, []
+        for layer in layers:
+            product = h @ layer["w"]
+            seen.append(product + layer["b"])
+            h = product + nn.relu(seen[-1])
+        return seen
+
+    got = outputs(jaxinit.calibrate(layers, forward=outputs))
+    np.testing.assert_allclose([f64(y).std() for y in got], 1, rtol=0.01)
