@@ -93,7 +93,16 @@ class Model:
                 "Write "
                 "Module(...) for linen, or lambda key: Model(..., rngs=nnx.Rngs(key)) for nnx."
             )
-        made = model(key, *example.inputs, **example.kwargs)
+        try:
+            made = model(key, *example.inputs, **example.kwargs)
+        except TypeError as error:
+            is_the_call = error.__traceback__ is not None and error.__traceback__.tb_next is None
+            if example.inputs and is_the_call:
+                error.add_note(
+                    "The inputs go to the function that makes the model, after its key. "
+                    "To show how the model is called, pass forward=lambda model: model(x)."
+                )
+            raise
         return adapter_for(made)(made)
 
     @classmethod

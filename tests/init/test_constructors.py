@@ -326,3 +326,11 @@ def test_a_constructor_that_differentiates_a_custom_rule():
         return jax.grad(lambda x: (halved_gradient(x) ** 2).sum())(x)
 
     assert_same_trees(jaxinit.init(make, KEY), make(KEY))
+
+
+def test_an_input_that_the_constructor_does_not_take():
+    with pytest.raises(TypeError, match="forward=lambda model"):
+        jaxinit.init(lambda key: {"w": jax.random.normal(key, (3,))}, KEY, np.ones(3))
+    with pytest.raises(TypeError) as caught:
+        jaxinit.init(lambda key, width: len(width), KEY, 3)
+    assert "forward=" not in "".join(getattr(caught.value, "__notes__", ()))
