@@ -4,13 +4,16 @@ VENV ?= .venv
 INSTALL ?= ".[nnx,test,demo]"
 BIN = $(VENV)/bin
 
-.PHONY: demo test lint docs notebooks bench h100 gpu
+.PHONY: demo test test-large lint docs notebooks bench h100 gpu
 
 demo: $(VENV)/installed
 	$(BIN)/python notebooks/quickstart.py
 
 test: $(VENV)/installed
-	$(BIN)/python -m pytest -q -n auto --maxprocesses 4
+	$(BIN)/python -m pytest -q -n auto --maxprocesses 4 -m "not large"
+
+test-large: $(VENV)/installed
+	$(BIN)/python -m pytest -q -n auto --maxprocesses 4 -m large
 
 lint: $(VENV)/installed
 	$(BIN)/pip install -q -e ".[lint]"
@@ -40,7 +43,7 @@ h100:
 gpu:
 	$(MAKE) .venv-gpu/installed VENV=.venv-gpu INSTALL='".[nnx,test,peers]" "jax[cuda13]"'
 	.venv-gpu/bin/python -c 'import jax; jax.devices("gpu")'
-	$(MAKE) test bench VENV=.venv-gpu
+	$(MAKE) test test-large bench VENV=.venv-gpu
 
 $(VENV)/installed: pyproject.toml
 	$(PYTHON) -m venv $(VENV)

@@ -19,6 +19,11 @@ APIS = ["linen", pytest.param("nnx", marks=needs_nnx)]
 AUTO, EXPLICIT = AxisType.Auto, AxisType.Explicit
 
 
+def reference(function, **options):
+    """`jax.jit` for the side that is not under test, which need only compile soon."""
+    return jax.jit(function, compiler_options={"xla_backend_optimization_level": 0}, **options)
+
+
 def f64(x):
     return np.asarray(x).astype(complex if x.dtype.kind == "c" else float)
 

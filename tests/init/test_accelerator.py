@@ -25,6 +25,7 @@ from tests.helpers import (
     mesh_of,
     needs_nnx,
     nnx,
+    reference,
 )
 
 pytestmark = pytest.mark.usefixtures("standard_promotion")
@@ -73,7 +74,7 @@ def test_near_twins_in_any_shapes(seed, in_jit, request):
         keys = iter(jax.random.split(key, 2 * len(draws)))
         return [draw(next(keys), shape) for draw in draws for shape in shapes]
 
-    expected, init = jax.jit(make)(KEY), functools.partial(jaxinit.init, make)
+    expected, init = reference(make)(KEY), functools.partial(jaxinit.init, make)
     if in_jit:
         request.getfixturevalue("one_device")
     assert_same_trees((jax.jit(init) if in_jit else init)(KEY), expected)

@@ -12,7 +12,7 @@ from jax.sharding import PartitionSpec as P
 from scipy import stats
 
 import jaxinit
-from tests.helpers import EXPLICIT, KEY, f64, lenient, mesh_of
+from tests.helpers import EXPLICIT, KEY, f64, lenient, mesh_of, reference
 
 JAX = jax.nn.initializers
 NAMES = [name for name in dir(JAX) if not name.startswith("_")]
@@ -62,7 +62,7 @@ def test_same_key_same_weights(name, data, seed):
     if name not in ("zeros", "ones"):
         ours, theirs = ours(*arguments), theirs(*arguments)
     key = jax.random.key(seed)
-    expected = f64(jax.jit(theirs, static_argnums=1)(key, shape))
+    expected = f64(reference(theirs, static_argnums=1)(key, shape))
     np.testing.assert_allclose(ours(key, shape), expected, rtol=0, atol=1e-5 * expected.std())
 
 

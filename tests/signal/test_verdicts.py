@@ -25,7 +25,11 @@ def test_the_verdict(name):
     assert not report.unobserved
 
 
-@pytest.mark.parametrize("name", [name for name in NETWORKS if "7B" not in name])
+SMALL = ["LSTM", "48 layers, scanned"]
+LARGE = [name for name in NETWORKS if name not in SMALL and "7B" not in name]
+
+
+@pytest.mark.parametrize("name", SMALL + [pytest.param(n, marks=pytest.mark.large) for n in LARGE])
 def test_the_benchmarks_models_are_healthy(name):
     model, example = NETWORKS[name]
     side = 224 if name == "ViT-B" else 64
