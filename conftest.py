@@ -41,13 +41,7 @@ def _doctest_names(doctest_namespace):
 
 # These test what a kernel computes, so they compile as a user's program does. The others test what
 # is read, chosen and judged, and their models compile in half the time unoptimized.
-_ABOUT_KERNELS = {
-    "initializers",
-    "sampling",
-    "test_accelerator.py",
-    "test_golden.py",
-    "test_docs.py",
-}
+_ABOUT_KERNELS = {"initializers", "sampling", "test_accelerator.py", "test_golden.py"}
 _FLAG = "jax_disable_most_optimizations"
 
 
