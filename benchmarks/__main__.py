@@ -8,7 +8,7 @@ from importlib.metadata import version
 
 import jax
 
-SUITES = ("tensors", "sweep", "models", "layers")
+SUITES = ("tensors", "sweep", "models", "schemes", "layers")
 
 
 def main():
