@@ -1,5 +1,6 @@
 """Running planned draws, each with its own key and with the sharding of what it replaces."""
 
+import functools
 import hashlib
 import math
 from collections.abc import Callable, Hashable, Mapping, Sequence
@@ -21,7 +22,14 @@ from jaxinit._sampling.bits import is_default_threefry
 from jaxinit._sampling.chunks import LARGE, has_chunks, may_share
 from jaxinit._sampling.program import typed_key
 from jaxinit._sampling.rounding import wide
-from jaxinit._sampling.running import Job, own_job, shared_job, without_compiler
+from jaxinit._sampling.running import (
+    DirectCall,
+    Job,
+    own_job,
+    shared_job,
+    takes_programs,
+    without_compiler,
+)
 
 
 def params_key(key: PyTree) -> Array:
@@ -67,6 +75,12 @@ def placement(leaf: Leaf) -> Placement:
     return sharding
 
 
+def _noted(draw: Draw, key: Leaf, where: Placement) -> Array:
+    if draw.program.random:
+        key = functools.reduce(jax.random.fold_in, _path_words(draw.seed), key)
+    return DirectCall(draw.program)(key, where)
+
+
 def _draw_all(
     model: Model,
     draws: Sequence[Draw],
@@ -75,6 +89,8 @@ def _draw_all(
     runner: Runner,
 ) -> dict[int, Array]:
     """Return the new leaves by their index."""
+    if takes_programs():  # an `init` around this call runs them with its own
+        return {d.parameter.index: _noted(d, key, placed(d.parameter.index)) for d in draws}
     random = [draw for draw in draws if draw.program.random]
     paths = np.array([_path_words(draw.seed) for draw in random], np.uint32).reshape(-1, 2)
     top_level = at_top_level()

@@ -15,6 +15,7 @@ from tests.helpers import (
     KEY,
     assert_fits,
     assert_same_trees,
+    compilations,
     f64,
     needs_nnx,
     nnx,
@@ -236,3 +237,16 @@ def test_keras_on_a_bfloat16_cell(way):
         assert layer.apply(variables, *cell.inputs)[1].any()
     q = np.hstack([f64(params[f"h{gate}/kernel"]) for gate in "ifgo"])
     np.testing.assert_allclose(q @ q.T, np.eye(8), atol=0.02)
+
+
+@pytest.mark.usefixtures("standard_promotion")
+def test_inside_init_a_new_shape_compiles_nothing():
+    def network(*widths):
+        return nn.Sequential([jaxinit.with_init(nn.Dense, "pytorch")(width) for width in widths])
+
+    x = np.ones(3, "f4")
+    jaxinit.init(network(4), KEY, x)
+    with compilations() as seen:
+        got = jaxinit.init(network(17, 19), KEY, x)
+    assert not seen
+    assert_same_trees(got, network(17, 19).init(KEY, x))
