@@ -31,6 +31,7 @@ SPECIAL = {
     "fan_in_uniform": ({}, MATRIX, JAX.variance_scaling(1 / 3, "fan_in", "uniform")),
     "icnr": ({"factor": 2}, KERNEL, JAX.he_normal()),
     "identity": ({}, MATRIX, torch_init.eye_),
+    "log_uniform": ({"minval": 1e-3, "maxval": 0.1}, MATRIX, JAX.uniform()),
     "ones": ({}, MATRIX, JAX.ones),
     "scaled": ({"init": "normal", "factor": 2}, MATRIX, JAX.normal(0.02)),
     "siren": ({}, MATRIX, JAX.variance_scaling(2 / 900, "fan_in", "uniform")),
@@ -86,7 +87,8 @@ def by_interface(name):
         label = "PyTorch"
     else:
         theirs = interfaces(peer, shape)
-        label = "yardstick" if name.startswith("bilinear") or name in ("icnr", "blocks") else "JAX"
+        is_twin = not name.startswith(("bilinear", "icnr", "blocks", "log_"))
+        label = "JAX" if is_twin else "yardstick"
     cells = (ratio(*ours[way], theirs[way][1]) if way in theirs else "" for way in ours)
     return name, label, *cells
 
