@@ -13,8 +13,8 @@ from jax import Array
 
 from jaxinit._base.compat import Primitive, at_top_level, compiler_options, current_trace
 from jaxinit._base.types import Leaf, Placement, PyTree, Shape
-from jaxinit._sampling.bits import from_index, has_fused_bits, is_on_one_device, on_one_device
-from jaxinit._sampling.chunks import LARGE, Span, filled, has_chunks, is_free, joined, usual_chunk
+from jaxinit._sampling.bits import from_index, has_fused_bits, on_one_device
+from jaxinit._sampling.chunks import LARGE, Span, filled, is_free, joined, usual_chunk
 from jaxinit._sampling.program import Program, typed_key
 from jaxinit._sampling.shards import checked, in_shards, is_typed, within_reach
 
@@ -50,20 +50,12 @@ class Job(NamedTuple):
         return joined(function, self.shape, usual_chunk() if self.chunk is None else self.chunk)
 
 
-def _drawn(program: Program, key: Array | None) -> Array:
-    is_row = program.is_elementwise and has_chunks(program.shape) and is_on_one_device()
-    if not is_row or key is None or not has_fused_bits(key):
-        return program(key)
-    # The same entries, with less index arithmetic for XLA to fuse.
-    return program.with_shape((math.prod(program.shape),))(key).reshape(program.shape)
-
-
 @lru_cache(maxsize=256)
 def _jitted(sharding: Placement, top_level: bool, typed: bool) -> jax.stages.Wrapped:
     def jaxinit_draw(program: Program, key: Array | None) -> Array:
         key = typed_key(key) if program.random else None
         with on_one_device(top_level and sharding is None):
-            return in_shards(lambda *both: [_drawn(*both)], [sharding])(program, key)[0]
+            return in_shards(lambda *both: [Program.__call__(*both)], [sharding])(program, key)[0]
 
     options = compiler_options() if top_level else None
     return jax.jit(
