@@ -34,8 +34,9 @@ class Span:
     shape: Shape = dataclasses.field(metadata={"static": True})
 
     @property
-    def size(self) -> int:
-        return math.prod(self.shape)
+    def axes(self) -> Shape:
+        """The shape to compute in. It has an axis, which tells entries from single numbers."""
+        return self.shape or (1,)
 
 
 @cache

@@ -74,8 +74,8 @@ def own_job(program: Program, key: Array | None, sharding: Placement = None) -> 
 
 
 def chunk_of(program: Program, key: Array, span: Span) -> Array:
-    """Some entries of an elementwise program, in a row."""
-    return program.with_shape((span.size,))(from_index(key, span.start))
+    """Some entries of an elementwise program."""
+    return program.with_shape(span.axes)(from_index(key, span.start))
 
 
 @functools.cache

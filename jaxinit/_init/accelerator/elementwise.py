@@ -60,7 +60,7 @@ class _Chunk(Evaluator):
                 return operands[:1]
         elif name in _ELEMENTWISE and (is_number or is_full) and _keeps_shape(equation):
             if not is_number and name in ("select_n", "clamp"):
-                operands = [jnp.broadcast_to(x, (self._span.size,)) for x in operands]
+                operands = [jnp.broadcast_to(x, self._span.axes) for x in operands]
             return super().step(equation, operands)
         raise _NotElementwiseError
 
@@ -73,7 +73,7 @@ def _keeps_shape(equation: JaxprEqn) -> bool:
 
 @jax.jit(static_argnums=2)
 def _bits(key: Array, span: Span, width: int) -> Array:
-    return jax.random.bits(from_index(key, span.start), (span.size,), f"uint{width}")
+    return jax.random.bits(from_index(key, span.start), span.axes, f"uint{width}")
 
 
 _program = jax.jit(chunk_of)
