@@ -88,8 +88,8 @@ def calibrate(
     kernels = {part.parameter.index for site in sites.values() for part in site.kernels}
 
     @jax.jit
-    def run(start: dict[int, Array], arguments: list[Leaf]) -> PyTree:
-        scaling = _Scaling(sites, dict(start.items()), std)
+    def run(start: dict[int, Array], arguments: list[Leaf], is_check: bool) -> PyTree:
+        scaling = _Scaling(sites, dict(start.items()), std, is_check)
         scaling.walk(trace.jaxpr, arguments)
         weights = {i: arguments[trace.positions[i]] for i in start}
         factors = {i: scaling.state[i] for i in start}
@@ -99,11 +99,11 @@ def calibrate(
     # A factor of 0 is not set yet. That of a zero kernel must be 1 from the start, but to test
     # every kernel in full would cost more than the pass.
     start = {i: np.zeros(shape, np.float32) for i, shape in shapes.items()}
-    factors, corners = run(start, trace.arguments)
+    factors, corners = run(start, trace.arguments, False)
     for i in (i for i, corner in jax.device_get(corners).items() if not corner.all()):
         start[i] = np.asarray(is_zero(given.leaves[i], kept=tuple(varying[i])), np.float32)
     if any(factor.any() for factor in start.values()):
-        factors, _ = run(start, trace.arguments)
+        factors, _ = run(start, trace.arguments, False)
 
     # A pass misses what reads a layer's weights or its product by another way, so it is checked.
     arguments, weights = list(trace.arguments), {i: given.leaves[i] for i in shapes}
@@ -112,8 +112,8 @@ def calibrate(
         weights = {i: _with_factor(weights[i], factor) for i, factor in factors.items()}
         for i, weight in weights.items():
             arguments[trace.positions[i]] = weight
-        factors = jax.device_get(run(start, arguments)[0])
-        if all(_is_settled(factors[i], weights[i].dtype) for i in kernels):
+        factors = jax.device_get(run(start, arguments, True)[0])
+        if all(np.isin(factors[i], (0, 1)).all() for i in kernels):
             break
     else:
         logger.warning("calibrate did not settle in %d passes. See jaxinit.diagnose.", _MOST_PASSES)
@@ -125,24 +125,24 @@ def _with_factor(weight: Leaf, factor: np.ndarray) -> Array:
     return jax.device_put(new, weight.sharding) if is_committed(weight) else new
 
 
-def _is_settled(factor: np.ndarray, dtype: np.dtype) -> bool:
-    tolerance = max(_TOLERANCE, 2 * float(jnp.finfo(dtype).eps))
-    return bool(((factor == 0) | (abs(factor - 1) <= tolerance)).all())
-
-
 class _Scaling(Tapping[Site]):
-    """Corrects each layer's output before the next reads it. The state holds the factors."""
+    """Corrects each layer's output before the next reads it. The state holds the factors.
 
-    def __init__(self, sites: Mapping[int, Site], factors: State, std: float) -> None:
+    A check leaves alone what is close enough, so that one with no correction has seen the model.
+    """
+
+    def __init__(
+        self, sites: Mapping[int, Site], factors: State, std: float, is_check: Leaf
+    ) -> None:
         super().__init__(sites, factors)
-        self._std = std
+        self._std, self._is_check = std, is_check
 
     def entries(self, site: Site) -> Iterable[Hashable]:
         return [part.parameter.index for part in (*site.kernels, *site.biases)]
 
     def tap(self, site: Site, value: Array) -> Array:
         known = (self.state[k.parameter.index][k.at(self.steps)].min() for k in site.kernels)
-        factor = _factor(value, functools.reduce(jnp.minimum, known), self._std)
+        factor = _factor(value, functools.reduce(jnp.minimum, known), self._std, self._is_check)
         for part in (*site.kernels, *site.biases):
             old = self.state[part.parameter.index]
             is_whole = old.size == 1
@@ -171,8 +171,10 @@ _corrected, _rescaled = jax.jit(_times), quickly_jitted()(_times)
 
 
 @jax.jit
-def _factor(value: Array, known: Array, wanted: float) -> Array:
+def _factor(value: Array, known: Array, wanted: float, is_check: Array) -> Array:
     """The known factor, or the one that gives this std: 0 for a constant, NaN if not finite."""
     mean, std = moments(value)
     new = jnp.where(std <= _ROUNDING * abs(mean), 0, wanted / std)
+    tolerance = max(_TOLERANCE, float(jnp.finfo(value.dtype).eps))
+    new = jnp.where(is_check & (abs(new - 1) <= tolerance), 1, new)
     return jnp.where(known != 0, known, jnp.where(jnp.isfinite(std), new, np.nan))

@@ -192,3 +192,11 @@ def test_a_product_that_is_also_read_before_its_bias():
 
     got = outputs(jaxinit.calibrate(layers, forward=outputs))
     np.testing.assert_allclose([f64(y).std() for y in got], 1, rtol=0.01)
+
+
+def test_rounding_that_a_deep_bfloat16_network_amplifies():
+    layers = [f for _ in range(30) for f in (nn.Dense(32, dtype=jnp.bfloat16), nn.relu)]
+    model = nn.Sequential([*layers, nn.Dense(1, dtype=jnp.bfloat16)])
+    x = jax.random.normal(jax.random.key(0), (16, 32))
+    variables = jaxinit.calibrate(model, x, variables=jaxinit.init(model, jax.random.key(9), x))
+    np.testing.assert_allclose(stds(model, variables, x), 1, rtol=0.01)
