@@ -6,6 +6,7 @@ import jax
 import numpy as np
 from jax import Array
 
+from jaxinit._base.compat import eval_context
 from jaxinit._base.types import Leaf, Shape
 from jaxinit._sampling.bits import ON_HOST, is_default_threefry, threefry
 from jaxinit._sampling.chunks import is_free
@@ -16,7 +17,8 @@ _ZERO = np.uint32(0)
 def words_of(key: Leaf) -> np.ndarray | None:
     """The words of a real, uncommitted key of JAX's default kind, or else None."""
     if isinstance(key, Array) and is_free(key) and is_default_threefry(key):
-        return np.asarray(jax.random.key_data(key))
+        with eval_context():  # a `jit` may have closed over it
+            return np.asarray(jax.random.key_data(key))
     return None
 
 
