@@ -13,12 +13,14 @@ from pathlib import Path
 
 import flax.linen as nn
 import jax
+import numpy as np
 from jax.experimental import topologies
 
 import jaxinit
 from benchmarks.linen_networks import NETWORKS
 from benchmarks.timing import table, times
 
+ROUNDS = 3
 KB, MB = 1 << 10, 1 << 20
 LIMITS = {
     "threads_per_block_limit": 1024, "threads_per_warp": 32, "threads_per_core_limit": 2048,
@@ -84,7 +86,8 @@ def row(name):
         command = [sys.executable, "-m", "benchmarks.h100", name, way]
         return list(map(float, subprocess.check_output(command).split()))
 
-    (plain, _), (kernels, _), (whole, temporary) = map(fresh, ("plain", "kernel_init", "init"))
+    rounds = [list(map(fresh, ("plain", "kernel_init", "init"))) for _ in range(ROUNDS)]
+    (plain, _), (kernels, _), (whole, temporary) = np.median(rounds, axis=0)
     return (
         name, f"{plain:.1f}", f"{kernels:.1f}", times(plain, kernels), f"{whole:.1f}",
         times(plain, whole), f"{temporary / 1e6:.0f}",

@@ -77,9 +77,10 @@ def orthogonal(shape):
 
 
 def growth(name):
-    init, rows = jaxinit.get(name), (SHAPE[0] // 2, 5 * SHAPE[0])
-    columns = 512 if name == "orthogonal" else SHAPE[1] // (4 if ON_GPU else 1)
-    shapes = [(count * (4 if name == "orthogonal" else 1), columns) for count in rows]
+    # Both are too large for the allocator to hand back pages that are already mapped.
+    init, rows = jaxinit.get(name), (SHAPE[0], 10 * SHAPE[0])
+    columns = 512 if name == "orthogonal" else SHAPE[1] // (8 if ON_GPU else 1)
+    shapes = [(count * (2 if name == "orthogonal" else 1), columns) for count in rows]
     small, large = warm(*(lambda s=s: init(KEY, s) for s in shapes))
     memory = [in_jit(init, s, None).lower(KEY).compile().memory_analysis() for s in shapes]
     held = [m.output_size_in_bytes + m.temp_size_in_bytes for m in memory]
