@@ -13,7 +13,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jaxinit._base.arguments import is_key_dtype
+from jaxinit._base.arguments import is_key_dtype, is_static
 from jaxinit._base.types import Leaf, PyTree, Shape
 from jaxinit._sampling.bits import is_default_threefry
 from jaxinit._sampling.chunks import Span
@@ -28,7 +28,7 @@ def traced_together(jobs: Sequence[Job], groups: Sequence[list[int]]) -> list[Py
     """Return each job's result. `groups` lists the positions of jobs with equal programs."""
     kinds = [jax.tree.leaves(jax.eval_shape(_sample(jobs[group[0]]).run)) for group in groups]
     sizes = {
-        position: _rows(jobs[position]) * sum(x.size * x.dtype.itemsize for x in made)
+        position: _rows(jobs[position]) * sum(map(_bytes, made))
         for group, made in zip(groups, kinds, strict=True)
         for position in group
     }
@@ -38,14 +38,21 @@ def traced_together(jobs: Sequence[Job], groups: Sequence[list[int]]) -> list[Py
     results: dict[int, PyTree] = {}
     for group, made in zip(groups, kinds, strict=True):
         only_keys = all(is_default_threefry(x) for x in made)
-        most = math.inf if only_keys else room if _is_draw(jobs[group[0]]) else 0
-        parts = _evenly(group, sizes, most)
+        if only_keys or (_is_draw(jobs[group[0]]) and all(map(_bytes, made))):
+            parts = [group] if only_keys else _evenly(group, sizes, room)
+        else:
+            parts = [[position] for position in group]
         rows = max(sum(_rows(jobs[i]) for i in part) * (len(part) > 1) for part in parts)
         for part in parts:
             run = functools.partial(_together, [jobs[i] for i in part], only_keys, rows)
             is_large = len(part) > 1 and not only_keys and total > room
             results.update(zip(part, _apart(run) if is_large else run(), strict=True))
     return [results[position] for position in range(len(jobs))]
+
+
+def _bytes(array: Leaf) -> int:
+    """A symbolic size counts as nothing."""
+    return array.size * array.dtype.itemsize if is_static(array.shape) else 0
 
 
 def _rows(job: Job) -> int:
@@ -57,10 +64,10 @@ def _sample(job: Job) -> Job:
     return job if job.shape is None else job._replace(shape=(_ROW,), chunk=(_ROW,))
 
 
-def _evenly(group: list[int], sizes: Mapping[int, int], most: float) -> list[list[int]]:
+def _evenly(group: list[int], sizes: Mapping[int, int], most: int) -> list[list[int]]:
     """Few parts of about one size, none above `most` unless it is a single job."""
     fitting = sorted((i for i in group if sizes[i] <= most), key=lambda i: -sizes[i])
-    count = max(math.ceil(sum(map(sizes.__getitem__, fitting)) / max(most, 1)), 1)
+    count = max(math.ceil(sum(map(sizes.__getitem__, fitting)) / most), 1)
     while any(sum(map(sizes.__getitem__, fitting[i::count])) > most for i in range(count)):
         count += 1
     parts = [sorted(fitting[i::count]) for i in range(count) if fitting]
@@ -117,7 +124,7 @@ def _is_draw(job: Job) -> bool:
     """Whether it reads only keys and a few numbers, which are cheap to stack."""
     given = jax.tree.leaves(job.arguments)
     has_key = any(is_key_dtype(x.dtype) or x.dtype == np.uint32 for x in map(jax.typeof, given))
-    return has_key and all(np.size(x) <= 64 for x in given)
+    return has_key and all(is_static(np.shape(x)) and np.size(x) <= 64 for x in given)
 
 
 def _stacks(jobs: Sequence[Job]) -> dict[int, Array]:

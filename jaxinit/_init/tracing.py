@@ -58,8 +58,8 @@ def deferred_model(
         keys = map_in_order(lambda leaf: stand_in(leaf, (Array, jax.ShapeDtypeStruct)), key)
     given = Example(*map_in_order(stand_in, (example.inputs, example.kwargs), share=True))
 
-    reason = "jit is disabled"
-    if any(unknown) or observe or not is_jit_disabled():
+    reason = "jit is disabled, or JAX checks for reused keys"
+    if any(unknown) or observe or not (is_jit_disabled() or jax.debug_key_reuse.value):
         try:
             with jax.disable_jit(False), deferral.running():
                 made = adapter.create(model, keys, given, observe=observe)

@@ -16,6 +16,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from jaxinit._base.arguments import is_static
 from jaxinit._base.compat import at_top_level, is_jit_disabled, is_traced
 from jaxinit._base.types import Leaf, Shape
 from jaxinit._sampling.bits import is_on_one_device
@@ -46,7 +47,7 @@ def usual_chunk() -> Shape:
 
 def has_chunks(shape: Shape) -> bool:
     """Whether it has entries, and 32 bits count them."""
-    return 0 < math.prod(shape) < 2**32
+    return is_static(shape) and 0 < math.prod(shape) < 2**32
 
 
 def chunk_shapes(shapes: Sequence[Shape]) -> list[Shape]:

@@ -222,3 +222,33 @@ def test_inside_jit_temporaries_are_bounded(devices, request):
     program = jax.jit(lambda key: jaxinit.init(Deep(24, 2048), key, x)).lower(KEY).compile()
     memory = program.memory_analysis()
     assert memory.output_size_in_bytes > 800e6 and memory.temp_size_in_bytes < 256e6
+
+
+def three_draws(key, x):
+    keys = jax.random.split(key, 3)
+    return [normal(keys[0], x.shape), normal(keys[1], x.shape), normal(keys[2], (4,))]
+
+
+@pytest.mark.parametrize("devices", ["one_device", "standard_promotion"], ids=["one", "several"])
+@pytest.mark.parametrize("scheme", [None, "pytorch"])
+def test_a_key_that_jit_closes_over(scheme, devices, request):
+    request.getfixturevalue(devices)
+    make, x = functools.partial(jaxinit.init, Deep(2, 5), KEY, scheme=scheme), np.ones(3, "f4")
+    assert_same_trees(jax.jit(make)(x), make(x))
+
+
+@pytest.mark.parametrize("devices", ["one_device", "standard_promotion"], ids=["one", "several"])
+def test_draws_of_a_symbolic_shape(devices, request):
+    request.getfixturevalue(devices)
+    rows, x = jax.ShapeDtypeStruct(jax.export.symbolic_shape("b"), "f4"), np.ones(5, "f4")
+    exported = jax.export.export(jax.jit(functools.partial(jaxinit.init, three_draws)))(KEY, rows)
+    assert_same_trees(exported.call(KEY, x), three_draws(KEY, x))
+
+
+def test_jaxs_check_for_reused_keys():
+    x = np.ones(5, "f4")
+    with jax.debug_key_reuse(True):
+        got = jax.jit(functools.partial(jaxinit.init, three_draws))(jax.random.key(0), x)
+        with pytest.raises(jax.errors.KeyReuseError):
+            jaxinit.init(lambda key: [normal(key, (2,)), normal(key, (3,))], jax.random.key(0))
+    assert_same_trees(got, three_draws(KEY, x))
