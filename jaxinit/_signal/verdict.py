@@ -66,8 +66,8 @@ def forward_problem(case: Case) -> Problem | None:
     ]
     if not (findings := findings or list(_outputs(case))):
         return None
-    row, *rest = min(findings, key=lambda finding: finding[0])
-    return Problem(case.rows[row].layer, "activations", *rest)  # type: ignore[arg-type]
+    row, kind, figure, evidence = min(findings, key=lambda finding: finding[0])
+    return Problem(case.rows[row].layer, "activations", kind, figure, evidence)
 
 
 def _growth(case: Case, scale: float) -> Iterator[Finding]:
@@ -217,8 +217,8 @@ def backward_problem(case: Case) -> Problem | None:
             findings += _fading(case, result, norms)
     if not findings:
         return None
-    row, *rest = max(findings, key=lambda finding: finding[0])
-    return Problem(case.rows[row].layer, "gradients", *rest)  # type: ignore[arg-type]
+    row, kind, figure, evidence = max(findings, key=lambda finding: finding[0])
+    return Problem(case.rows[row].layer, "gradients", kind, figure, evidence)
 
 
 def _norm_against(norm: float, start: float) -> str:
