@@ -38,8 +38,10 @@ def traced_together(jobs: Sequence[Job], groups: Sequence[list[int]]) -> list[Py
     results: dict[int, PyTree] = {}
     for group, made in zip(groups, kinds, strict=True):
         only_keys = all(is_default_threefry(x) for x in made)
-        if only_keys or (_is_draw(jobs[group[0]]) and all(map(_bytes, made))):
-            parts = [group] if only_keys else _evenly(group, sizes, room)
+        if only_keys:
+            parts = [group]
+        elif _is_draw(jobs[group[0]]) and all(map(_bytes, made)):
+            parts = _evenly(group, sizes, room)
         else:
             parts = [[position] for position in group]
         rows = max(sum(_rows(jobs[i]) for i in part) * (len(part) > 1) for part in parts)
