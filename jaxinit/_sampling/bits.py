@@ -207,6 +207,18 @@ def fused(key: Array, shape: Shape) -> Array:
     return jax.random.wrap_key_data(jax.random.key_data(key), impl=impl)
 
 
+def rejoined(key: Array) -> Array:
+    """The same key, in a form that lets a GPU derive many keys in one kernel.
+
+    JAX joins a new key's two words with a concatenation, which gets a kernel of its own.
+    """
+    if not is_default_threefry(key):
+        return key
+    first, second = lax.unstack(jax.random.key_data(key))
+    words = jnp.where(lax.iota(_u32, 2) == _ZERO, first, second)
+    return jax.random.wrap_key_data(words, impl="threefry2x32")
+
+
 def from_index(key: Array, start: Array) -> Array:
     """Return a key whose bits, and its children's, are this one's from a flat index on."""
     data = jnp.concatenate([jax.random.key_data(key), start[None]])

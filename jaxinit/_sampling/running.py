@@ -13,7 +13,7 @@ from jax import Array
 
 from jaxinit._base.compat import Primitive, at_top_level, compiler_options, current_trace
 from jaxinit._base.types import Leaf, Placement, PyTree, Shape
-from jaxinit._sampling.bits import from_index, has_fused_bits, on_one_device
+from jaxinit._sampling.bits import from_index, has_fused_bits, on_one_device, rejoined
 from jaxinit._sampling.chunks import LARGE, Span, filled, is_free, joined, usual_chunk
 from jaxinit._sampling.program import Program, typed_key
 from jaxinit._sampling.shards import checked, in_shards, is_typed, within_reach
@@ -53,7 +53,8 @@ class Job(NamedTuple):
 @lru_cache(maxsize=256)
 def _jitted(sharding: Placement, top_level: bool, typed: bool) -> jax.stages.Wrapped:
     def jaxinit_draw(program: Program, key: Array | None) -> Array:
-        key = typed_key(key) if program.random else None
+        if program.random:
+            key = typed_key(key) if top_level else rejoined(typed_key(key))
         with on_one_device(top_level and sharding is None):
             return in_shards(lambda *both: [Program.__call__(*both)], [sharding])(program, key)[0]
 
