@@ -1,5 +1,6 @@
 """Many jitted calls, with each distinct program compiled once and in parallel."""
 
+import itertools
 import os
 import sys
 from collections import defaultdict
@@ -25,21 +26,22 @@ def _signature(job: Job) -> tuple[object, ...]:
     return job.function, structure, kinds, job.kin
 
 
-def _alike(jobs: Sequence[Job]) -> list[list[int]]:
+def _alike(jobs: Sequence[Job]) -> dict[Hashable, list[int]]:
     """The positions of the jobs that run one program, or one kernel in chunks of any shape."""
-    groups = defaultdict(list)
+    groups = defaultdict[Hashable, list[int]](list)
     for position, job in enumerate(jobs):
         groups[_signature(job)].append(position)
-    return list(groups.values())
+    return groups
 
 
-def _with_chunks(jobs: Sequence[Job]) -> list[Job]:
-    planned = list(jobs)
-    for group in _alike(jobs):
+def _with_programs(jobs: Sequence[Job]) -> list[tuple[Job, Hashable]]:
+    """Each job with the shape of its chunks, and the name of the program that it runs."""
+    planned = {}
+    for signature, group in _alike(jobs).items():
         shapes = [shape for position in group if (shape := jobs[position].shape) is not None]
-        for position, chunk in zip(group, chunk_shapes(shapes), strict=False):
-            planned[position] = jobs[position]._replace(chunk=chunk)
-    return planned
+        for position, chunk in itertools.zip_longest(group, chunk_shapes(shapes)):
+            planned[position] = jobs[position]._replace(chunk=chunk), (signature, chunk)
+    return [planned[position] for position in range(len(jobs))]
 
 
 class Runner:
@@ -75,25 +77,27 @@ class Runner:
         if is_jit_disabled():
             return [job.run() for job in jobs]
         if not at_top_level():
-            return traced_together(jobs, _alike(jobs))
-        jobs = _with_chunks(jobs)
+            return traced_together(jobs, list(_alike(jobs).values()))
+        planned = _with_programs(jobs)
         if self._bar is not None:
             self._bar.total += len(jobs)
-        executables = [self._compile(job.first_step()) for job in jobs]
+        samples = {program: job for job, program in planned}
+        if len(samples) > 1:  # for one, `jit`'s own cache is the quicker way
+            for program, job in samples.items():
+                self._compile(job.first_step(), program)
         results = []
-        for executable, job in zip(executables, jobs, strict=True):
-            results.append(job.run(executable.result()))
+        for job, program in planned:
+            compiling = self._compiled.get(program)
+            results.append(job.run(compiling.result() if compiling else None))
             if self._bar is not None:
                 jax.block_until_ready(results[-1])
                 self._bar.update()
         return results
 
-    def _compile(self, job: Job) -> Future[jax.stages.Compiled]:
-        signature = _signature(job)
-        if signature not in self._compiled:
+    def _compile(self, job: Job, program: Hashable) -> None:
+        if program not in self._compiled:
             # Lowering reads this thread's mesh and settings. Compiling releases the interpreter.
             lowered = job.function.lower(*job.arguments)
-            self._compiled[signature] = self._pool.submit(lowered.compile)
+            self._compiled[program] = self._pool.submit(lowered.compile)
             if self._bar is not None:
                 self._bar.update(0)
-        return self._compiled[signature]
