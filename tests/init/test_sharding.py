@@ -6,7 +6,7 @@ from jax.sharding import NamedSharding
 from jax.sharding import PartitionSpec as P
 
 import jaxinit
-from jaxinit._init.runner import Runner
+from jaxinit._init import runner
 from tests.helpers import (
     AUTO,
     EXPLICIT,
@@ -29,14 +29,15 @@ with_and_without_scheme = pytest.mark.parametrize("scheme", [None, "pytorch"])
 @pytest.fixture
 def programs(monkeypatch):
     """The compiled text of what `init` runs."""
-    texts, compile_job = [], Runner._compile
+    texts, with_programs = [], runner._with_programs
 
-    def spy(self, job):
-        future = compile_job(self, job)
-        texts.append(future.result().as_text())
-        return future
+    def spy(jobs):
+        planned = with_programs(jobs)
+        for step in (job.first_step() for job, _ in planned):
+            texts.append(step.function.lower(*step.arguments).compile().as_text())
+        return planned
 
-    monkeypatch.setattr(Runner, "_compile", spy)
+    monkeypatch.setattr(runner, "_with_programs", spy)
     return texts
 
 
