@@ -87,16 +87,16 @@ def _make_parameters(
         _rewind(module.scope.rng_counters, counters)
         return {**before, "params": module.variables.get("params", {})}
 
-    variables, seen = observed(run, module.path)
+    fields = [getattr(module, f.name) for f in dataclasses.fields(module) if f.name != "parent"]
+    stream = module.scope.rngs["params"]
+    with redraw.starting(fields, stream.rng):
+        variables, seen = observed(run, module.path)
     model = adapter(variables, module, seen)
     old, sites = leaves_by_path(before.get("params", {})), model.sites()
-    if whole and not sites:
-        fields = [getattr(module, f.name) for f in dataclasses.fields(module) if f.name != "parent"]
-        if any(isinstance(leaf, nn.Module) for leaf in jax.tree.leaves(fields)):
-            refuse_wrapper(module)
+    if whole and not sites and any(isinstance(x, nn.Module) for x in jax.tree.leaves(fields)):
+        refuse_wrapper(module)
     new = {site.index for site in sites if site.path not in old}
     example = Example(kwargs={"method": call}) if whole else None
-    stream = module.scope.rngs["params"]
     if new and (
         drawn := redraw(model, new, KeySource(stream.as_jax_rng, stream.rng), example, whole)
     ):

@@ -110,7 +110,9 @@ class Nnx(Model):
             rngs = next((a for a in (*args, *kwargs.values()) if isinstance(a, nnx.Rngs)), None)
             if not takes_rngs:
                 kwargs.pop("rngs", None)
-            construct(self, *args, **kwargs)
+            like = None if rngs is None else _params_key(rngs)
+            with redraw.starting([a for a in (*args, *kwargs.values()) if a is not rngs], like):
+                construct(self, *args, **kwargs)
 
             def key() -> Array:
                 if rngs is None:
@@ -124,7 +126,7 @@ class Nnx(Model):
             every = {site.index for site in model.sites()}
             if every and every <= others:
                 refuse_wrapper(self)
-            keys = KeySource(key, None if rngs is None else _params_key(rngs))
+            keys = KeySource(key, like)
             for variable, value in model._contents(redraw(model, every - others, keys, None, True)):
                 if isinstance(raw := variable.get_raw_value(), jax.Ref):
                     raw[...] = value

@@ -5,7 +5,7 @@ import dataclasses
 import functools
 import itertools
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
-from typing import ClassVar, NamedTuple, NoReturn, TypeAlias
+from typing import ClassVar, NamedTuple, NoReturn, Protocol, TypeAlias
 
 import jax
 import jax.numpy as jnp
@@ -60,11 +60,25 @@ class Example:
 
 Forward: TypeAlias = Callable[[PyTree], PyTree]
 Watch: TypeAlias = Callable[[Path, Collection[Path], PyTree], PyTree]
-# Draws for a new layer: its values, its own parameters' indices, its key, its call if that
-# is known, and whether it has all its parameters.
-Redraw: TypeAlias = Callable[
-    ["Model", Collection[int], KeySource, Example | None, bool], dict[int, Leaf]
-]
+
+
+class Redraw(Protocol):
+    """What `with_init` does to each new layer."""
+
+    def starting(self, settings: PyTree, key: Leaf) -> contextlib.AbstractContextManager[None]:
+        """A context in which a layer with these arguments makes its own start."""
+
+    def __call__(
+        self, model: "Model", new: Collection[int], key: KeySource, example: Example | None,
+        whole: bool,
+    ) -> dict[int, Leaf]:  # fmt: skip
+        """The leaves to replace, by index.
+
+        Args:
+            new: The indices of the layer's own parameters.
+            example: Its call, if that is known.
+            whole: Whether it has all its parameters.
+        """
 
 
 class Model:

@@ -2,19 +2,24 @@
 
 import functools
 import hashlib
+import logging
 import math
 from collections.abc import Callable, Hashable, Mapping, Sequence
+from typing import cast
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jaxinit._base.compat import at_top_level, is_traced
+from jaxinit._base.compat import Var, at_top_level, is_traced
 from jaxinit._base.types import Leaf, Placement, PyTree
 from jaxinit._frameworks.pytree import Model, path_names
+from jaxinit._init.accelerator.cut import pin
+from jaxinit._init.deferral import Deferred
 from jaxinit._init.loading import loaded
 from jaxinit._init.planning import Plan
+from jaxinit._init.promises import Promise
 from jaxinit._init.runner import Runner
 from jaxinit._rules.plan import Draw
 from jaxinit._sampling import keys
@@ -30,6 +35,8 @@ from jaxinit._sampling.running import (
     takes_programs,
     without_compiler,
 )
+
+logger = logging.getLogger("jaxinit")
 
 
 def params_key(key: PyTree) -> Array:
@@ -73,6 +80,25 @@ def placement(leaf: Leaf) -> Placement:
         has_mesh = not jax.sharding.get_abstract_mesh().empty
         return sharding.spec if has_mesh and any(sharding.spec.partitions) else None
     return sharding
+
+
+def own_placement(leaf: Leaf) -> Placement:
+    """Where the model itself would have put a leaf."""
+    if not isinstance(leaf, Deferred):
+        return placement(leaf)
+    if (pinned := pin_of(leaf.promise)) or not leaf.promise.placed or not at_top_level():
+        return pinned or placement(leaf)
+    if jax.sharding.get_abstract_mesh().are_all_axes_explicit:
+        return placement(leaf)
+    logger.info("A parameter that the scheme replaces is computed too, to learn its sharding.")
+    return placement(leaf.full_lower())
+
+
+def pin_of(promise: Promise) -> Placement:
+    if promise.operation is None:
+        return None
+    equation = promise.operation.equation
+    return pin(equation, equation.outvars.index(cast(Var, promise.atom)))
 
 
 def _noted(draw: Draw, key: Leaf, where: Placement) -> Array:
@@ -155,4 +181,4 @@ def _norm(kernel: Array, scale: Array, kept: tuple[int, ...]) -> Array:
 def redrawn(model: Model, plan: Plan, key: Array | None) -> dict[int, Array]:
     """A plan's leaves, each sharded as the one that it replaces."""
     with Runner() as runner:
-        return new_leaves(model, plan, key, lambda index: placement(model.leaves[index]), runner)
+        return new_leaves(model, plan, key, lambda i: own_placement(model.leaves[i]), runner)

@@ -12,15 +12,14 @@ from jax import Array
 from jax.sharding import PartitionSpec, Sharding
 from jax.typing import ArrayLike
 
-from jaxinit._base.compat import Var, at_top_level
 from jaxinit._base.objects import patched, survey
 from jaxinit._base.types import Axes, Leaf, Module, Placement, PyTree
 from jaxinit._frameworks import adapter_for
 from jaxinit._frameworks.pytree import Example, Forward, Model
-from jaxinit._init.accelerator.cut import is_split, pin
+from jaxinit._init.accelerator.cut import is_split
 from jaxinit._init.accelerator.evaluate import Wish
 from jaxinit._init.deferral import Deferral, Deferred
-from jaxinit._init.draws import kin_of, new_leaves, params_key, placement
+from jaxinit._init.draws import kin_of, new_leaves, own_placement, params_key, pin_of, placement
 from jaxinit._init.meshes import on_any_mesh
 from jaxinit._init.planning import Plan, Task, described, planned
 from jaxinit._init.promises import Promise
@@ -109,29 +108,10 @@ def _initialized(
         )
     with Runner() as runner:
         replaced = plan.replaced
-        placed = {i: asked.get(i) or _own_placement(made.leaves[i]) for i in replaced}
+        placed = {i: asked.get(i) or own_placement(made.leaves[i]) for i in replaced}
         leaves = _computed(made, deferral, asked, replaced, runner)
         leaves |= new_leaves(made, plan, root, placed.__getitem__, runner)
     return made.rebuilt(leaves) if leaves else made.value
-
-
-def _own_placement(leaf: Leaf) -> Placement:
-    """Where the model itself would have put a leaf."""
-    if not isinstance(leaf, Deferred):
-        return placement(leaf)
-    if (pinned := _pin(leaf.promise)) or not leaf.promise.placed or not at_top_level():
-        return pinned or placement(leaf)
-    if jax.sharding.get_abstract_mesh().are_all_axes_explicit:
-        return placement(leaf)
-    logger.info("A parameter that the scheme replaces is computed too, to learn its sharding.")
-    return placement(leaf.full_lower())
-
-
-def _pin(promise: Promise) -> Placement:
-    if promise.operation is None:
-        return None
-    equation = promise.operation.equation
-    return pin(equation, equation.outvars.index(cast(Var, promise.atom)))
 
 
 def _computed(
@@ -168,7 +148,9 @@ def _computed(
         promise, where = array.promise, None if position is None else asked.get(position)
         if where is not None and promise.value is None and _is_constraint(promise):
             promise = promise.operation.operands[0]  # type: ignore[union-attr]
-        where = where or (None if promise.value is not None else _pin(promise) or placement(array))
+        where = where or (
+            None if promise.value is not None else pin_of(promise) or placement(array)
+        )
         names.append((id(array), where, position if model.is_separate else None))
         requests[names[-1]] = promise, Wish(where, kin(position))
     promises, wishes = zip(*requests.values(), strict=True) if requests else ((), ())

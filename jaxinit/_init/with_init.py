@@ -3,17 +3,13 @@
 import copyreg
 import functools
 import weakref
-from collections.abc import Collection, Hashable
+from collections.abc import Hashable
 from typing import Any, TypeVar, cast
 
-from jaxinit._base.types import Leaf
 from jaxinit._frameworks import adapter_for
 from jaxinit._frameworks.known import OWN_SCHEME
-from jaxinit._frameworks.pytree import Example, KeySource, Model
-from jaxinit._init.draws import redrawn
-from jaxinit._init.planning import Plan, Task, described, planned
+from jaxinit._init.layer_scheme import LayerScheme
 from jaxinit._rules.rules import Scheme, Step, as_steps
-from jaxinit._sampling.program import typed_key
 
 _Layer = TypeVar("_Layer", bound=type)
 # Two modules are equal only if their classes are the same. A class is kept while it is in use.
@@ -53,28 +49,7 @@ def _subclass(layer: type, steps: tuple[Step, ...]) -> type:
     if (known := _CLASSES.get(name)) is not None:
         return known
 
-    def redraw(
-        model: Model, new: Collection[int], key: KeySource, example: Example | None, whole: bool
-    ) -> dict[int, Leaf]:
-        task = Task(steps)
-        parameters = [
-            p for p in described(model, task, example) if model.is_separate or p.index in new
-        ]
-        # Another method than __call__ may make only some of the parameters that the scheme is for.
-        plan = planned(model, parameters, task, key.like, partial=not whole)
-        draws = [draw for draw in plan.draws if draw.parameter.index in new]
-        plan = Plan(
-            [],
-            draws,
-            [(scale, kernel) for scale, kernel in plan.norms if kernel.index in new],
-            {index: load for index, load in plan.loads.items() if index in new},
-        )
-        is_random = any(draw.program.random for draw in draws) or any(
-            load.grown_axis is not None for load in plan.loads.values()
-        )
-        return redrawn(model, plan, typed_key(key.take()) if is_random else None)
-
-    methods = adapter_for(layer).methods_with(layer, redraw)
+    methods = adapter_for(layer).methods_with(layer, LayerScheme(layer, steps))
     names = {"__module__": __name__, "__qualname__": layer.__qualname__, "__doc__": layer.__doc__}
     made = _CLASSES[name] = _picklable(type(layer))(layer.__name__, (layer,), methods | names)
     setattr(made, OWN_SCHEME, (layer, steps))

@@ -12,11 +12,13 @@ from jaxinit import Rule, with_init
 from tests import zoo
 from tests.helpers import (
     APIS,
+    AUTO,
     KEY,
     assert_fits,
     assert_same_trees,
     compilations,
     f64,
+    mesh_of,
     needs_nnx,
     nnx,
     params_of,
@@ -250,3 +252,55 @@ def test_inside_init_a_new_shape_compiles_nothing():
         got = jaxinit.init(network(17, 19), KEY, x)
     assert not seen
     assert_same_trees(got, network(17, 19).init(KEY, x))
+
+
+def directly(layer, api, scheme=None):
+    """The layer's variables, with no `jit` around its own start."""
+    made = layer.make(api, lambda cls: with_init(cls, scheme) if scheme else cls)
+    return made.init(KEY, *layer.inputs) if api == "linen" else nnx.state(made)
+
+
+@pytest.mark.parametrize("api", APIS)
+def test_a_start_that_the_scheme_replaces_is_not_drawn(api):
+    directly(zoo.dense(3, 2), api, "Xavier")
+    layer = zoo.dense(23, 29)
+    zeros = {"kernel": jnp.zeros((23, 29)), "bias": jnp.zeros(29)}
+    nn.Dense(29).apply({"params": zeros}, *layer.inputs)  # linen's `init` runs the layer too
+    with compilations() as seen:
+        got = directly(layer, api, "Xavier")
+    assert not seen
+    assert_fits(params_of(got)["kernel"], symmetric((6 / 52) ** 0.5))
+
+
+@pytest.mark.parametrize("api", APIS)
+@pytest.mark.parametrize(
+    "layer",
+    [zoo.dense(30, 50), zoo.attention(8, 2), zoo.norm("BatchNorm", 4)],
+    ids=lambda x: x.linen,
+)
+def test_what_the_scheme_leaves_is_the_layers_own_to_the_last_bit(api, layer):
+    got = directly(layer, api, Rule("zeros", role="bias"))
+    assert not any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(got))
+    assert_same_trees(got, directly(layer, api), tolerance=0)
+
+
+@pytest.mark.parametrize("api", APIS)
+def test_what_a_users_initializer_keeps_is_an_array(api):
+    kept = []
+
+    def keeping(key, shape, dtype):
+        kept.append(jnp.arange(6.0))
+        return jax.random.normal(key, shape, dtype)
+
+    directly(zoo.dense(2, 3, kernel_init=keeping), api, "Xavier")
+    assert not isinstance(kept[0], jax.core.Tracer)
+
+
+@needs_nnx
+def test_nnx_streams_advance_and_a_kernel_keeps_its_sharding():
+    rngs = nnx.Rngs(0)
+    split = nnx.with_partitioning(nn.initializers.he_normal(), (None, "x"), mesh=mesh_of(AUTO))
+    layer = with_init(nnx.Linear, SEVENS)(4, 4, kernel_init=split, rngs=rngs)
+    assert layer.kernel[...].sharding.spec == jax.P(None, "x")
+    count = rngs.default.count.get_raw_value()
+    assert not isinstance(count, jax.core.Tracer) and count == 2
