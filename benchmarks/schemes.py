@@ -33,9 +33,9 @@ class Gated(nn.Module):
 
 
 class NnxGated(nnx.Module):
-    def __init__(self, depth, width, key):
+    def __init__(self, depth, width, key, dense=nnx.Linear):
         rngs = nnx.Rngs(key)
-        linear = functools.partial(nnx.Linear, rngs=rngs)
+        linear = functools.partial(dense, rngs=rngs)
         self.embed, self.head = nnx.Embed(WORDS, width, rngs=rngs), linear(width, WORDS)
         self.blocks = nnx.List(
             nnx.Dict(
@@ -77,6 +77,9 @@ def interfaces(depth, width):
     def with_init(scheme):
         return lambda key: Gated(depth, width, jaxinit.with_init(nn.Dense, scheme)).init(key, IDS)
 
+    def with_init_nnx(scheme):
+        return lambda key: NnxGated(depth, width, key, jaxinit.with_init(nnx.Linear, scheme))
+
     return {
         "`init`, linen": lambda s: lambda key: jaxinit.init(module, key, IDS, scheme=s),
         "`init`, nnx": in_nnx,
@@ -84,7 +87,8 @@ def interfaces(depth, width):
         "`reinit`, nnx": lambda s: lambda key: jaxinit.reinit(model, key, IDS, scheme=s),
         "`reinit`, a pytree": as_pytree,
         "`describe`": lambda s: lambda _: len(jaxinit.describe(module, IDS, scheme=s)),
-        "`with_init`": with_init,
+        "`with_init`, linen": with_init,
+        "`with_init`, nnx": with_init_nnx,
     }, (params, nnx.state(model))
 
 
@@ -110,7 +114,7 @@ def rows(depth, width):
     for name, (linen, other) in cases.items():
         yield name, *(
             cell(way(other if "nnx" in label else linen))
-            if name in for_layers or label != "`with_init`"
+            if name in for_layers or "with_init" not in label
             else ""
             for label, way in ways.items()
         )  # fmt: skip
