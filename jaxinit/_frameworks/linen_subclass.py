@@ -89,7 +89,7 @@ def _make_parameters(
 
     fields = [getattr(module, f.name) for f in dataclasses.fields(module) if f.name != "parent"]
     stream = module.scope.rngs["params"]
-    with redraw.starting(fields, stream.rng):
+    with redraw.starting(type(module), fields, stream.rng):
         variables, seen = observed(run, module.path)
     model = adapter(variables, module, seen)
     old, sites = leaves_by_path(before.get("params", {})), model.sites()

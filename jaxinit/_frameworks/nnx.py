@@ -111,7 +111,8 @@ class Nnx(Model):
             if not takes_rngs:
                 kwargs.pop("rngs", None)
             like = None if rngs is None else _params_key(rngs)
-            with redraw.starting([a for a in (*args, *kwargs.values()) if a is not rngs], like):
+            settings = [a for a in (*args, *kwargs.values()) if a is not rngs]
+            with redraw.starting(type(self), settings, like):
                 construct(self, *args, **kwargs)
 
             def key() -> Array:

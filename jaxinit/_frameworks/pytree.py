@@ -65,8 +65,10 @@ Watch: TypeAlias = Callable[[Path, Collection[Path], PyTree], PyTree]
 class Redraw(Protocol):
     """What `with_init` does to each new layer."""
 
-    def starting(self, settings: PyTree, key: Leaf) -> contextlib.AbstractContextManager[None]:
-        """A context in which a layer with these arguments makes its own start."""
+    def starting(
+        self, layer: type, settings: PyTree, key: Leaf
+    ) -> contextlib.AbstractContextManager[None]:
+        """A context in which a layer of this class, with these arguments, makes its own start."""
 
     def __call__(
         self, model: "Model", new: Collection[int], key: KeySource, example: Example | None,

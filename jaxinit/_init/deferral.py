@@ -19,6 +19,7 @@ import numpy as np
 from jax import Array
 from jax.sharding import Sharding
 
+from jaxinit._base.arguments import is_key_dtype
 from jaxinit._base.compat import (
     JaxprEqn,
     Literal,
@@ -44,6 +45,7 @@ from jaxinit._init.runner import Runner
 from jaxinit._jaxpr.rewrite import Traits, frozen, traits
 from jaxinit._jaxpr.walk import Evaluator, type_of
 from jaxinit._sampling.chunks import may_share
+from jaxinit._sampling.running import SAMPLER_NAME
 
 
 class Eager(enum.Enum):
@@ -137,6 +139,11 @@ def _settings() -> tuple[bool, object]:
     return jax.enable_x64.value, jax.default_device.value
 
 
+def _is_draw(primitive: Primitive, operands: Sequence[Leaf]) -> bool:
+    is_call = primitive.name in ("jit", SAMPLER_NAME)
+    return is_call and any(is_key_dtype(jax.typeof(x).dtype) for x in operands)
+
+
 class _Outcome(NamedTuple):
     kinds: list[Any]
     effects: object
@@ -165,7 +172,7 @@ class Deferral(Trace):
         self._outcomes: dict[Hashable, _Outcome] = {}
         self.computed_early = self.let_draws_out = self.has_own_seed = self.is_finished = False
         self.key_sharding: Any = None
-        self.takes_programs = may_share()
+        self._may_share, self._takes_every_draw = may_share(), False
         self.requires_low = self._parent.requires_low
         self._borrowed: list[Array] = []
         if may_mutate:
@@ -183,6 +190,16 @@ class Deferral(Trace):
             return Deferred(self, Promise(Var(kind), Needs.UNKNOWN_INPUT, operation=None))
         self.key_sharding = None if is_traced(value) else value.sharding
         return Deferred(self, Promise(Var(jax.typeof(value)), Needs.KEY, value=value))
+
+    def take_every_draw(self, key: Array) -> None:
+        """Put off the draws from real keys too, which lie where this one does."""
+        self.key_sharding, self._takes_every_draw = key.sharding, True
+
+    @property
+    def takes_programs(self) -> bool:
+        """Under other settings an operation runs at once, so it must be one of JAX's own."""
+        has_no_mesh = jax.sharding.get_abstract_mesh().empty
+        return self._may_share and has_no_mesh and _settings() == self._settings
 
     @property
     def lost_an_operand(self) -> bool:
@@ -246,7 +263,9 @@ class Deferral(Trace):
             )
 
     def process_primitive(self, primitive: Primitive, operands: Any, params: Any, /) -> PyTree:
-        waits = any(map(self.owns, operands))
+        waits = any(map(self.owns, operands)) or (
+            self._takes_every_draw and _is_draw(primitive, operands)
+        )
         self.has_own_seed |= primitive.name.startswith("random_") and not waits
         if self.eager is Eager.ALL and not waits:
             return self._run(primitive, operands, params)

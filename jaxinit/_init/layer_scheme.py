@@ -2,13 +2,14 @@
 
 import contextlib
 import inspect
+import sys
 from collections.abc import Collection, Iterator
 
 import jax
 
 from jaxinit._base.compat import at_top_level
 from jaxinit._base.types import Leaf, PyTree
-from jaxinit._frameworks import adapter_for
+from jaxinit._frameworks.known import OWN_SCHEME
 from jaxinit._frameworks.pytree import Example, KeySource, Model
 from jaxinit._frameworks.tables import is_flaxs
 from jaxinit._init.deferral import Deferral, Deferred, Eager
@@ -25,25 +26,25 @@ from jaxinit._sampling.program import typed_key
 class LayerScheme:
     """Puts off a layer's own draws, so that those which the scheme replaces never run."""
 
-    def __init__(self, layer: type, steps: tuple[Step, ...]) -> None:
-        self._layer, self._task = layer, Task(steps)
+    def __init__(self, steps: tuple[Step, ...]) -> None:
+        self._task = Task(steps)
 
     @contextlib.contextmanager
-    def starting(self, settings: PyTree, key: Leaf) -> Iterator[None]:
+    def starting(self, layer: type, settings: PyTree, key: Leaf) -> Iterator[None]:
         # A user's code could keep a deferred array where nothing would replace it.
         may_defer = (
             at_top_level()
+            and isinstance(key, jax.Array)
             and is_free(key)
             and not jax.debug_key_reuse.value
-            and is_flaxs(self._layer)
+            and _is_flaxs_own(layer)
             and not any(map(_may_be_users_code, jax.tree.leaves(settings, is_leaf=callable)))
         )
         if not may_defer:
             yield
             return
-        # An nnx layer advances the counters of the user's `rngs`, which must stay real.
-        eager = Eager.NONE if adapter_for(self._layer).is_separate else Eager.SCALARS
-        deferral = Deferral(eager, effects=True)
+        deferral = Deferral(Eager.ALL, effects=True)
+        deferral.take_every_draw(key)
         with deferral.running():
             yield
         deferral.is_finished = True
@@ -69,6 +70,12 @@ class LayerScheme:
         )
         drawn = redrawn(model, plan, typed_key(key.take()) if is_random else None)
         return _own_start(model, drawn.keys()) | drawn
+
+
+def _is_flaxs_own(layer: type) -> bool:
+    """A class from a transform, such as `nn.vmap`, only claims to lie in one of Flax's modules."""
+    base = next(cls for cls in layer.__mro__ if OWN_SCHEME not in vars(cls))
+    return is_flaxs(base) and getattr(sys.modules[base.__module__], base.__name__, None) is base
 
 
 def _may_be_users_code(setting: object) -> bool:

@@ -49,7 +49,7 @@ def _subclass(layer: type, steps: tuple[Step, ...]) -> type:
     if (known := _CLASSES.get(name)) is not None:
         return known
 
-    methods = adapter_for(layer).methods_with(layer, LayerScheme(layer, steps))
+    methods = adapter_for(layer).methods_with(layer, LayerScheme(steps))
     names = {"__module__": __name__, "__qualname__": layer.__qualname__, "__doc__": layer.__doc__}
     made = _CLASSES[name] = _picklable(type(layer))(layer.__name__, (layer,), methods | names)
     setattr(made, OWN_SCHEME, (layer, steps))

@@ -28,6 +28,7 @@ from tests.zoo import scanned
 
 pytestmark = pytest.mark.usefixtures("standard_promotion")
 X = zoo.noise(2, 6)
+ZERO_BIAS = Rule("zeros", role="bias")
 SEVENS = Rule(jaxinit.constant(7), role="*")
 
 
@@ -275,12 +276,12 @@ def test_a_start_that_the_scheme_replaces_is_not_drawn(api):
 @pytest.mark.parametrize("api", APIS)
 @pytest.mark.parametrize(
     "layer",
-    [zoo.dense(30, 50), zoo.attention(8, 2), zoo.norm("BatchNorm", 4)],
+    [zoo.dense(30, 50), zoo.attention(8, 2), zoo.norm("BatchNorm", 4), zoo.prelu()],
     ids=lambda x: x.linen,
 )
 def test_what_the_scheme_leaves_is_the_layers_own_to_the_last_bit(api, layer):
-    got = directly(layer, api, Rule("zeros", role="bias"))
-    assert not any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(got))
+    got = directly(layer, api, Rule(jaxinit.keep) if layer.linen == "PReLU" else ZERO_BIAS)
+    assert {type(leaf) for leaf in jax.tree.leaves(got)} <= {type(jnp.ones(1)), type(KEY)}
     assert_same_trees(got, directly(layer, api), tolerance=0)
 
 
@@ -289,11 +290,28 @@ def test_what_a_users_initializer_keeps_is_an_array(api):
     kept = []
 
     def keeping(key, shape, dtype):
-        kept.append(jnp.arange(6.0))
-        return jax.random.normal(key, shape, dtype)
+        kept.append(jax.random.normal(key, shape, dtype))
+        return kept[-1]
 
     directly(zoo.dense(2, 3, kernel_init=keeping), api, "Xavier")
     assert not isinstance(kept[0], jax.core.Tracer)
+
+
+@pytest.mark.parametrize("way", ["subclass", "transform"])
+def test_what_a_users_class_keeps_is_an_array(way):
+    kept = []
+
+    class Keeping(with_init(nn.Dense, "Xavier")):
+        def setup(self):
+            kept.append(jax.random.normal(KEY, (3,)))
+
+    def keeping(variables):
+        kept.append(jax.random.normal(KEY, (3, 1, 5)))  # a shape that JAX has not compiled
+        return variables
+
+    lifted = nn.map_variables(nn.Dense, "params", trans_out_fn=keeping, mutable=True)
+    (Keeping if way == "subclass" else with_init(lifted, "Xavier"))(3).init(KEY, X)
+    assert kept and not any(isinstance(x, jax.core.Tracer) for x in kept)
 
 
 @needs_nnx
