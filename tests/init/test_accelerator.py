@@ -252,3 +252,24 @@ def test_jaxs_check_for_reused_keys():
         with pytest.raises(jax.errors.KeyReuseError):
             jaxinit.init(lambda key: [normal(key, (2,)), normal(key, (3,))], jax.random.key(0))
     assert_same_trees(got, three_draws(KEY, x))
+
+
+@pytest.mark.usefixtures("one_device")
+@pytest.mark.parametrize("around", [lambda f: f, jax.jit], ids=["directly", "in jit"])
+@pytest.mark.parametrize(
+    "setting",
+    [
+        lambda: jax.threefry_partitionable(False),
+        lambda: jax.default_device(jax.devices()[0]),
+        lambda: jax.enable_x64(True),
+    ],
+    ids=["other bits", "a device", "x64"],
+)
+def test_a_draw_under_a_local_setting(setting, around):
+    def make(key):
+        first, second = jax.random.split(key)
+        with setting():
+            inside = jaxinit.normal()(first, (5,), "float32")
+        return inside, jaxinit.normal()(second, (5,))
+
+    assert_same_trees(around(functools.partial(jaxinit.init, make))(KEY), make(KEY))

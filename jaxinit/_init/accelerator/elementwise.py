@@ -10,7 +10,7 @@ from jax import Array
 
 from jaxinit._base.compat import Jaxpr, JaxprEqn, Var, compiler_options
 from jaxinit._base.types import Leaf, PyTree
-from jaxinit._init.accelerator.rewrite import is_threefry_bits
+from jaxinit._init.accelerator.rewrite import has_default_key, is_threefry_bits
 from jaxinit._jaxpr.fingerprint import Shared
 from jaxinit._jaxpr.rewrite import traits
 from jaxinit._jaxpr.walk import Atom, Evaluator, callee, is_key, opened, type_of
@@ -47,7 +47,7 @@ class _Chunk(Evaluator):
         if (inner := callee(equation)) is not None and not traits(name, params).places:
             return self.walk(inner, operands)
         is_full = [type_of(var).size for var in equation.outvars] == [self._size]
-        if name == SAMPLER_NAME and is_full and is_default_threefry(operands[0]):
+        if _is_draw(equation) and is_full and has_default_key(equation):
             program = params["structure"].unflatten(operands[1:])
             return [_program(program.with_shape(()), operands[0], self._span)]
         if is_threefry_bits(equation) and is_full and not operands[0].ndim:

@@ -50,14 +50,18 @@ def _fused_bits(keys: Array, width: int, shape: Shape) -> Array:
         return functools.reduce(lambda inner, _: jax.vmap(inner), keys.shape, cast(Any, draw))(keys)
 
 
+def has_default_key(equation: JaxprEqn) -> bool:
+    """Whether its first operand gives JAX's default bits, under the settings of its own time."""
+    with equation.ctx.manager:
+        return is_default_threefry(equation.invars[0].aval)
+
+
 def is_threefry_bits(equation: JaxprEqn) -> bool:
     if equation.primitive.name != "random_bits":
         return False
     options = {k: v for k, v in equation.params.items() if k not in ("bit_width", "shape")}
-    with equation.ctx.manager:
-        threefry = is_default_threefry(equation.invars[0].aval)
     # An option that we do not know might change the bits.
-    return threefry and options in ({}, {"num_streams": 1, "out_sharding": None})
+    return has_default_key(equation) and options in ({}, {"num_streams": 1, "out_sharding": None})
 
 
 def fuse_bits(equation: JaxprEqn) -> JaxprEqn:
