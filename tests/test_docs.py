@@ -59,3 +59,4 @@ def test_help_shows_only_the_docstring():
     for value in (jaxinit.zeros, jaxinit.schemes.pytorch):
         text = pydoc.render_doc(value)
         assert "Examples:" in text and len(text.splitlines()) < 30
+    assert "pytorch() -> 'Preset'\n" in pydoc.plain(text)

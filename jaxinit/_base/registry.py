@@ -17,11 +17,14 @@ class Registry(Generic[_Made]):
 
     Args:
         noun: What it holds, for errors.
+        made: Their class.
         options_from: The namespace of configs that stand among the options, if not this one.
     """
 
-    def __init__(self, noun: str, options_from: "Registry[Any] | None" = None) -> None:
-        self._noun, self._options_from = noun, options_from or self
+    def __init__(
+        self, noun: str, made: type[_Made], options_from: "Registry[Any] | None" = None
+    ) -> None:
+        self._noun, self._made, self._options_from = noun, made, options_from or self
         self._factories: dict[str, Callable[..., _Made]] = {}
 
     def __contains__(self, factory: object) -> bool:
@@ -86,6 +89,8 @@ class Registry(Generic[_Made]):
             call = Call(name, factory, {key: record(value) for key, value in given.items()})
             return finish(function(*args, **kwargs), call)
 
+        # `help` shows what the factory returns, not what the function does.
+        vars(factory)["__signature__"] = signature.replace(return_annotation=self._made.__name__)
         for each in names:
             self._claim(each, factory)
         return factory

@@ -20,10 +20,15 @@ Role: TypeAlias = Literal[
     "kernel", "recurrent_kernel", "bias", "scale", "embedding", "position", "negative_slope",
     "lora_a", "lora_b", "other",
 ]  # fmt: skip
+"""What a parameter is to its layer."""
 LayerKind: TypeAlias = Literal[
     "dense", "conv", "conv_transpose", "embed", "attention", "recurrent", "norm", "prelu", "lora",
     "weight_norm", "custom",
 ]  # fmt: skip
+"""The kinds of layer that rules and presets know."""
 FanMode: TypeAlias = Literal["fan_in", "fan_out", "fan_avg", "fan_geo_avg"]
+"""The fan that a variance is divided by: either one, their mean, or their geometric mean."""
 Distribution: TypeAlias = Literal["truncated_normal", "normal", "uniform"]
+"""The distribution of a draw whose variance is given."""
 Units: TypeAlias = Literal["std", "absolute"]
+"""Whether the bounds of a truncation count standard deviations, or are plain values."""

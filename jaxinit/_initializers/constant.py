@@ -127,6 +127,6 @@ def ones_init() -> NamedInitializer:
 
 
 zeros = zeros_init()
-"""The initializer that `zeros_init` returns."""
+"""Fill with zeros, in any dtype. Pass it with no call, as in `bias_init=jaxinit.zeros`."""
 ones = ones_init()
-"""The initializer that `ones_init` returns."""
+"""Fill with ones, in any dtype. Pass it with no call, as in `scale_init=jaxinit.ones`."""

@@ -17,8 +17,9 @@ from jaxinit._initializers.foreign import foreign
 
 _P = ParamSpec("_P")
 InitializerLike: TypeAlias = Callable[..., ArrayLike] | str | Mapping[str, Any]
+"""An initializer of any library, or the name or config of one of jaxinit's."""
 
-INITIALIZERS = Registry[NamedInitializer]("initializer")
+INITIALIZERS = Registry("initializer", NamedInitializer)
 
 
 def register(

@@ -149,6 +149,8 @@ def variance_scaling(
         >>> init = jaxinit.variance_scaling(2, "fan_in", "normal")
         >>> print(f"{init(jax.random.key(0), (200, 500)).std():.2f}")
         0.10
+
+    Reference: [Glorot and Bengio, 2010](https://proceedings.mlr.press/v9/glorot10a.html).
     """
     given = axes("in_axis", in_axis), axes("out_axis", out_axis), axes("batch_axis", batch_axis)
     recipe = VarianceScaling(

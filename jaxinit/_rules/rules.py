@@ -40,6 +40,7 @@ class Keep(enum.Enum):
 
 
 keep: Final = Keep.KEEP
+"""`Rule(jaxinit.keep, path="head/*")` leaves those parameters alone, whatever comes later."""
 Choices: TypeAlias = Mapping[str, InitializerLike | Keep | Checkpoint | None]
 Chooser: TypeAlias = Callable[[Sequence[Parameter]], Choices]
 
@@ -230,7 +231,7 @@ class Pretrained(Preset):
         return self.checkpoint
 
 
-PRESETS = Registry[Preset]("scheme", INITIALIZERS)
+PRESETS = Registry("scheme", Preset, INITIALIZERS)
 
 
 def register_scheme(
@@ -265,6 +266,7 @@ def register_scheme(
 
 Step: TypeAlias = Rule | Preset
 Scheme: TypeAlias = str | Step | Callable[[], Preset] | Mapping[str, Any] | Sequence["Scheme"]
+"""A rule, a preset, the name or config of a preset, the config of a rule, or a list of these."""
 
 
 def as_steps(scheme: Scheme | None) -> tuple[Step, ...]:

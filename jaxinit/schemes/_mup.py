@@ -62,7 +62,7 @@ def mup(base: Iterable[Parameter], *, logits_divided: bool = False) -> Preset:
         logits_divided: Whether the model divides its logits by r, as a tied readout needs.
 
     Returns:
-        A preset.
+        preset (Preset): A step of a scheme.
 
     Raises:
         ValueError: When it is applied, if the base has other paths, or if a readout is tied and

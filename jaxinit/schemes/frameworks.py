@@ -53,7 +53,7 @@ def bigdl_default() -> Chooser:
     input and output channels, and g is the groups.
 
     Returns:
-        A preset.
+        preset (Preset): A step of a scheme.
 
     Examples:
         >>> import flax.linen as nn
@@ -72,13 +72,15 @@ def xavier() -> Chooser:
     input and output channels, and g is the groups.
 
     Returns:
-        A preset.
+        preset (Preset): A step of a scheme.
 
     Examples:
         >>> import flax.linen as nn
         >>> layer, x = nn.Dense(4), jnp.ones(16)
         >>> jaxinit.describe(layer, x, scheme="Xavier")["kernel"].initializer
         xavier_uniform(fan_in=16, fan_out=4)
+
+    Reference: [Glorot and Bengio, 2010](https://proceedings.mlr.press/v9/glorot10a.html).
     """
 
     def kernel(p: Parameter, _: Layer) -> NamedInitializer:
@@ -95,7 +97,7 @@ def bilinear_filler() -> Chooser:
     The layer gives BigDL's output with or without `transpose_kernel`.
 
     Returns:
-        A preset.
+        preset (Preset): A step of a scheme.
 
     Examples:
         >>> import flax.linen as nn
@@ -154,7 +156,7 @@ def pytorch() -> Chooser:
     input and output channels, and g is the groups.
 
     Returns:
-        A preset.
+        preset (Preset): A step of a scheme.
 
     Examples:
         >>> import flax.linen as nn
@@ -186,7 +188,7 @@ def keras(depthwise: bool | None = None) -> Chooser:
             or for a grouped `Conv`. Needed only where they differ: with several outputs to a group.
 
     Returns:
-        A preset.
+        preset (Preset): A step of a scheme.
 
     Examples:
         >>> import flax.linen as nn

@@ -46,13 +46,13 @@ def gpt2(residual: Globs | None = None, depth: int | None = None, std: float = 0
         std: The standard deviation.
 
     Returns:
-        A preset.
+        preset (Preset): A step of a scheme.
 
     Examples:
         >>> jaxinit.schemes.gpt2(std=0.01)
         gpt2(std=0.01)
 
-    Reference: Radford et al., 2019, "Language Models are Unsupervised Multitask Learners".
+    Reference: [Radford et al., 2019](https://cdn.openai.com/better-language-models/language_models_are_unsupervised_multitask_learners.pdf).
     """
     patterns, std = globs("residual", residual), non_negative("std", std)
     depth = None if depth is None else integer("depth", depth, 1)
@@ -100,7 +100,7 @@ def neox() -> Chooser:
     Biases are 0. The forward pass shows the projections, the width and the depth.
 
     Returns:
-        A preset.
+        preset (Preset): A step of a scheme.
 
     Examples:
         >>> jaxinit.schemes.neox().to_config()

@@ -46,7 +46,7 @@ def vit(
             "position_embedding".
 
     Returns:
-        A preset.
+        preset (Preset): A step of a scheme.
 
     Examples:
         >>> import flax.linen as nn
@@ -74,7 +74,7 @@ def resnet(zero_scale: bool | Globs | None = None) -> Chooser:
             that are to, such as "*/BatchNorm_2".
 
     Returns:
-        A preset.
+        preset (Preset): A step of a scheme.
 
     Examples:
         >>> jaxinit.schemes.resnet(zero_scale=True)
@@ -117,7 +117,7 @@ def fixup() -> Chooser:
     multiplied by B^(−1/(2m − 2)), for B branches of m layers. Biases are 0.
 
     Returns:
-        A preset.
+        preset (Preset): A step of a scheme.
 
     Examples:
         >>> jaxinit.schemes.fixup().to_config()
@@ -154,7 +154,7 @@ def dcgan(std: float = 0.02) -> Chooser:
         std: The standard deviation.
 
     Returns:
-        A preset.
+        preset (Preset): A step of a scheme.
 
     Examples:
         >>> import flax.linen as nn
@@ -183,7 +183,7 @@ def siren(first: Globs | None = None, omega: float = 30.0) -> Chooser:
         omega: The frequency factor of the sines.
 
     Returns:
-        A preset.
+        preset (Preset): A step of a scheme.
 
     Examples:
         >>> import flax.linen as nn
@@ -219,7 +219,7 @@ def bilinear() -> Chooser:
     """Make each transposed convolution interpolate linearly at its stride, with bias 0.
 
     Returns:
-        A preset.
+        preset (Preset): A step of a scheme.
 
     Examples:
         >>> import flax.linen as nn
