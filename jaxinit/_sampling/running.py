@@ -13,12 +13,19 @@ from jax import Array
 
 from jaxinit._base.compat import Primitive, at_top_level, compiler_options, current_trace
 from jaxinit._base.types import Leaf, Placement, PyTree, Shape
-from jaxinit._sampling.bits import from_index, has_fused_bits, on_one_device, rejoined
-from jaxinit._sampling.chunks import LARGE, Span, filled, is_free, joined, usual_chunk
+from jaxinit._sampling.bits import (
+    from_index,
+    has_fused_bits,
+    is_on_one_device,
+    on_one_device,
+    rejoined,
+)
+from jaxinit._sampling.chunks import LARGE, Span, filled, has_chunks, is_free, joined, usual_chunk
 from jaxinit._sampling.program import Program, typed_key
 from jaxinit._sampling.shards import checked, in_shards, is_typed, within_reach
 
 SAMPLER_NAME = "jaxinit_draw"  # of the `jit`, or the primitive, in a trace
+_ROW, _SHORTEST_AXIS = 1024, 16  # entries
 _MOST_SHARED_CALLS = 8  # of one shape, before it counts as often asked for
 
 
@@ -50,13 +57,26 @@ class Job(NamedTuple):
         return joined(function, self.shape, usual_chunk() if self.chunk is None else self.chunk)
 
 
+def _among_others(program: Program, key: Any) -> Array:
+    """Draw as a part of a user's program, in kernels that XLA can use for other draws too."""
+    key = rejoined(key)
+    may_reshape = program.is_elementwise and has_chunks(program.shape) and has_fused_bits(key)
+    if not (may_reshape and is_on_one_device()):
+        return program(key)
+    # In rows, shapes of one size are alike. One long row, or a short last axis, would slow the CPU.
+    rows, rest = divmod(math.prod(program.shape), _ROW)
+    if rest or program.shape[-1] < _SHORTEST_AXIS:
+        return program(key)
+    return program.with_shape((rows, _ROW))(key).reshape(program.shape)
+
+
 @lru_cache(maxsize=256)
 def _jitted(sharding: Placement, top_level: bool, typed: bool) -> jax.stages.Wrapped:
     def jaxinit_draw(program: Program, key: Array | None) -> Array:
-        if program.random:
-            key = typed_key(key) if top_level else rejoined(typed_key(key))
+        key = typed_key(key) if program.random else None
+        draw = Program.__call__ if top_level or key is None else _among_others
         with on_one_device(top_level and sharding is None):
-            return in_shards(lambda *both: [Program.__call__(*both)], [sharding])(program, key)[0]
+            return in_shards(lambda *both: [draw(*both)], [sharding])(program, key)[0]
 
     options = compiler_options() if top_level else None
     return jax.jit(

@@ -273,3 +273,16 @@ def test_a_draw_under_a_local_setting(setting, around):
         return inside, jaxinit.normal()(second, (5,))
 
     assert_same_trees(around(functools.partial(jaxinit.init, make))(KEY), make(KEY))
+
+
+@pytest.mark.usefixtures("one_device")
+@pytest.mark.parametrize("impl", ["threefry2x32", "philox4x32", "rbg"])
+@pytest.mark.parametrize("std", [0.5, np.arange(1.0, 33)], ids=["one std", "one a column"])
+def test_inside_jit_on_one_device_an_initializer_gives_the_direct_calls_values(impl, std):
+    init, shapes = jaxinit.normal(std), [(3, 32, 32), (96, 32), (5, 32)]
+
+    def make(key):
+        return [init(jax.random.fold_in(key, i), shape) for i, shape in enumerate(shapes)]
+
+    key = jax.random.key(3, impl=impl)
+    assert_same_trees(jax.jit(make)(key), make(key), tolerance=0)
