@@ -20,7 +20,7 @@ import jaxinit
 from benchmarks.linen_networks import NETWORKS
 from benchmarks.timing import table, times
 
-ROUNDS = 3
+ROUNDS = 7
 KB, MB = 1 << 10, 1 << 20
 LIMITS = {
     "threads_per_block_limit": 1024, "threads_per_warp": 32, "threads_per_core_limit": 2048,
