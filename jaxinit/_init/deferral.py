@@ -139,7 +139,7 @@ def _settings() -> tuple[bool, object]:
     return jax.enable_x64.value, jax.default_device.value
 
 
-def _is_draw(primitive: Primitive, operands: Sequence[Leaf]) -> bool:
+def _calls_a_sampler(primitive: Primitive, operands: Sequence[Leaf]) -> bool:
     is_call = primitive.name in ("jit", SAMPLER_NAME)
     return is_call and any(is_key_dtype(jax.typeof(x).dtype) for x in operands)
 
@@ -264,7 +264,7 @@ class Deferral(Trace):
 
     def process_primitive(self, primitive: Primitive, operands: Any, params: Any, /) -> PyTree:
         waits = any(map(self.owns, operands)) or (
-            self._takes_every_draw and _is_draw(primitive, operands)
+            self._takes_every_draw and _calls_a_sampler(primitive, operands)
         )
         self.has_own_seed |= primitive.name.startswith("random_") and not waits
         if self.eager is Eager.ALL and not waits:
